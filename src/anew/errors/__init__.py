@@ -1,0 +1,1 @@
+"""What an error means. Nothing here does I/O, and protobuf loads on first use."""

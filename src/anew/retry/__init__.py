@@ -1,0 +1,1 @@
+"""Policies, the one retry decision, and the thin drivers that ask it."""

@@ -1,0 +1,35 @@
+"""Telling a cancelled attempt from a failed one on asyncio, when both raise an ordinary exception."""
+
+import sys
+from asyncio import CancelledError
+
+from anew.retry.marks import related
+from anew.retry.runtime import Task
+
+# Before Python 3.13, a TaskGroup whose child fails after the block's body has ended cancels its
+# own task and never takes that back (python/cpython#116720).
+_TASK_GROUP_LEAKS = sys.version_info < (3, 13)
+
+
+def was_cancelled(task: Task, before: int, error: Exception) -> bool:
+    """Whether `task` was cancelled since its `cancelling()` count stood at `before`."""
+    if _TASK_GROUP_LEAKS and task.cancelling() > before and any(_leaked(e, before) for e in related(error)):
+        task.uncancel()
+    return task.cancelling() > before
+
+
+def is_certain(error: Exception) -> bool:
+    """Whether the count cannot be the leak of a TaskGroup whose error the attempt handled itself."""
+    return not _TASK_GROUP_LEAKS or any(isinstance(other, CancelledError) for other in related(error))
+
+
+def _leaked(group: BaseException, before: int) -> bool:
+    if not isinstance(group, BaseExceptionGroup):
+        return False
+    # In the clean-up of a cancelled task, every error has that cancellation as its context.
+    body_was_cancelled = not before and isinstance(group.__context__, CancelledError)
+    first = group.exceptions[0]
+    child_was_cancelled = isinstance(first.__context__, CancelledError) and not isinstance(
+        first, TimeoutError
+    )
+    return not (body_was_cancelled or child_was_cancelled)

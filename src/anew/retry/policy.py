@@ -1,0 +1,142 @@
+"""`retrying()` and the `Policy` that it makes."""
+
+import sys
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeVar, overload
+
+from anew.errors.retryable import is_retryable
+from anew.retry.block import Attempts, enter_block, exit_block
+from anew.retry.breaker import Breaker
+from anew.retry.budget import Budget
+from anew.retry.call import calling
+from anew.retry.checks import Duration
+from anew.retry.decorate import decorate
+from anew.retry.events import Hook
+from anew.retry.matching import On
+from anew.retry.operation import operation_at
+from anew.retry.options import OWN_BUDGET, Default, Jitter, Options, Schedule, twenty_percent
+from anew.retry.stream import streaming
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S")
+
+
+class Policy:
+    """When and how to retry. Made by `retrying()`; immutable, and safe to share between tasks and threads."""
+
+    __slots__ = ("_options",)
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def __repr__(self) -> str:
+        shown = ("attempts", "timeout", "attempt_timeout", "wait", "max_wait", "breaker", "hedge_after")
+        return f"<Policy {' '.join(f'{name}={getattr(self._options, name)!r}' for name in shown)}>"
+
+    @overload
+    def __call__(
+        self, function: Callable[P, AsyncGenerator[T, S]], /
+    ) -> Callable[P, AsyncGenerator[T, S]]: ...
+    @overload
+    def __call__(
+        self, function: Callable[P, AsyncIterable[T]], /
+    ) -> Callable[P, AsyncGenerator[T, None]]: ...
+    @overload
+    def __call__(self, function: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __call__(self, function: Any, /) -> Any:
+        """Decorate a coroutine function, or an async generator, which is retried until its first item."""
+        return decorate(self._options, function)
+
+    def call(
+        self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]:
+        """Await `function(*args, **kwargs)` with retries."""
+        if not callable(function):
+            raise TypeError(
+                f"call() needs something to call again: write call(f, x), not call(f(x)); got {function!r}"
+            )
+        return calling(self._options, function)(*args, **kwargs)
+
+    def stream(
+        self, open: Callable[[Any], AsyncIterable[T] | Awaitable[AsyncIterable[T]]], /
+    ) -> AsyncGenerator[T, None]:
+        """The items of `open(None)`, and after each failure those of `open(last item delivered)`."""
+        if not callable(open):
+            raise TypeError(
+                f"stream() needs a function that opens the stream after a given item; got {open!r}"
+            )
+        return streaming(self._options, open, resume=True)(None)
+
+    def __aiter__(self) -> Attempts:
+        """Repeat a block: `async for attempt in policy:` around `async with attempt:`."""
+        return Attempts(self._options, operation_at(sys._getframe(1)))
+
+    async def __aenter__(self) -> Self:
+        """Give a block one deadline, and this policy for its RPCs. The block itself runs once."""
+        enter_block(self._options)
+        return self
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        exit_block(self._options, error, traceback)
+
+
+@overload
+def retrying(function: Callable[P, AsyncGenerator[T, S]], /) -> Callable[P, AsyncGenerator[T, S]]: ...
+@overload
+def retrying(function: Callable[P, AsyncIterable[T]], /) -> Callable[P, AsyncGenerator[T, None]]: ...
+@overload
+def retrying(function: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T]]: ...
+@overload
+def retrying(
+    *,
+    on: On = ...,
+    attempts: int | None = ...,
+    timeout: Duration | None = ...,
+    attempt_timeout: Duration | None = ...,
+    wait: Duration | Schedule = ...,
+    max_wait: Duration | None = ...,
+    jitter: Jitter | None = ...,
+    budget: Budget | None = ...,
+    breaker: Breaker | None = ...,
+    hedge_after: Duration | None = ...,
+    hooks: Hook | Iterable[Hook] | None = ...,
+) -> Policy: ...
+def retrying(
+    function: Any = ...,
+    /,
+    *,
+    on: On = is_retryable,
+    attempts: int | None = 5,
+    timeout: Duration | None = None,
+    attempt_timeout: Duration | None = None,
+    wait: Duration | Schedule = 0.1,
+    max_wait: Duration | None = None,
+    jitter: Jitter | None = twenty_percent,
+    budget: Budget | Default | None = OWN_BUDGET,
+    breaker: Breaker | None = None,
+    hedge_after: Duration | None = None,
+    hooks: Hook | Iterable[Hook] | None = None,
+) -> Any:
+    """Make a `Policy`. Retrying means at least once: a failed attempt may already have had its effect.
+
+    Args:
+        on: What to retry: an exception class, a status code, a predicate, or a collection of these.
+        attempts: Including the first. `None` is no limit.
+        timeout: For all attempts and waits together. Cancels a running attempt.
+        attempt_timeout: For each attempt. One that it cuts off is retried, whatever `on` says.
+        wait: The first wait of a doubling schedule, or a wait generator of the `backoff` package.
+        max_wait: Caps the schedule before jitter. By default 5 s, or `wait` if that is larger.
+        jitter: A function of the wait, or `None`. By default ±20%.
+        budget: A `Budget` to share, or `None`. By default, whatever is called has its own.
+        breaker: A `Breaker`, which fails calls at once during an outage.
+        hedge_after: When to start another attempt beside a slow one.
+        hooks: Sync or async callables, each given every `Event`.
+    """
+    options = Options(
+        on, attempts, timeout, attempt_timeout, wait, max_wait, jitter, budget, breaker, hedge_after, hooks
+    )
+    return Policy(options) if function is ... else decorate(options, function)

@@ -1,0 +1,105 @@
+"""`python -m anew`: the same calls to a flaky loopback server, without anew and with it."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from anew import (
+    Event,
+    EventKind,
+    Status,
+    StatusError,
+    coordination_payload,
+    make_coordination_error,
+    retrying,
+)
+from anew.grpc import server_interceptor, wrap_channel
+from anew.testing import Fault, inject_faults
+
+
+async def greet(request: bytes, context: Any) -> bytes:
+    return b"hello, " + request
+
+
+async def join(requests: AsyncIterator[bytes], context: Any) -> bytes:
+    return b"".join([request async for request in requests])
+
+
+async def barrier(request: bytes, context: Any) -> bytes:
+    raise StatusError(make_coordination_error(Status("UNAVAILABLE", "a peer has died"), "worker", 7))
+
+
+HANDLERS: dict[str, Any] = {
+    "Greet": grpc.unary_unary_rpc_method_handler(greet),
+    "Join": grpc.stream_unary_rpc_method_handler(join),
+    "Barrier": grpc.unary_unary_rpc_method_handler(barrier),
+}
+
+# What the server does, the method, its script, the call, and what the call must give with anew.
+SCENES: list[tuple[str, str, list[Fault], Callable[[Any, str], Awaitable[bytes]], str]] = [
+    (
+        "The server fails twice.",
+        "/demo.Flaky/Greet",
+        [Fault("UNAVAILABLE")] * 2,
+        lambda channel, method: channel.unary_unary(method)(b"world"),
+        "hello, world",
+    ),
+    (
+        "The server drops an upload half-way, and asks for 0.3 s of peace.",
+        "/demo.Flaky/Join",
+        [Fault("UNAVAILABLE", after=2, pushback=0.3)],
+        lambda channel, method: channel.stream_unary(method)(iter([b"every ", b"chunk ", b"just ", b"once"])),
+        "every chunk just once",
+    ),
+    (
+        "The coordinator reports a dead worker, which no retry can mend.",
+        "/demo.Flaky/Barrier",
+        [],
+        lambda channel, method: channel.unary_unary(method)(b""),
+        "UNAVAILABLE from worker 7",
+    ),
+]
+
+
+def narrate(event: Event) -> None:
+    if event.kind is EventKind.RETRY:
+        print(f"    attempt {event.attempt} failed; waiting {event.wait:.2f} s ({event.reason})")
+
+
+async def outcome(call: Awaitable[bytes]) -> str:
+    try:
+        return (await call).decode()
+    except grpc.aio.AioRpcError as error:
+        origin = coordination_payload(error)
+        return error.code().name + (f" from {origin.job} {origin.task}" if origin else "")
+
+
+async def main() -> int:
+    logging.getLogger("anew").setLevel(logging.ERROR)
+    faults = inject_faults()
+    server = grpc.aio.server(interceptors=[faults, server_interceptor()])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("demo.Flaky", HANDLERS)])
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await server.start()
+    print(f"A flaky gRPC server is listening on {address}.")
+    wrong = 0
+    plain = grpc.aio.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
+    async with wrap_channel(plain, retrying(hooks=narrate)) as wrapped:
+        for story, method, script, call, expected in SCENES:
+            print(f"\n{story}")
+            for label, channel in (("without anew", plain), ("with anew", wrapped)):
+                faults.script(method, script)
+                faults.calls.clear()
+                result = await outcome(call(channel, method))
+                print(f"  {label + ':':14}{result}  [RPCs: {faults.calls[method]}]")
+            wrong += result != expected
+    await server.stop(None)
+    return wrong
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main()))

@@ -1,0 +1,47 @@
+"""Keeping a request as it was when the caller gave it."""
+
+import copy
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Serializer = Callable[[Any], bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Keeper:
+    freeze: Callable[[Any], Any]
+    size: Callable[[Any], int]
+    # Whether grpcio gets bytes straight from us. If not, interceptors are in between.
+    direct: bool
+
+
+def as_bytes(serializer: Serializer | None) -> Keeper:
+    """Serialize once, and send those bytes in every attempt."""
+    return Keeper(serializer or _require_bytes, len, direct=True)
+
+
+def as_copies(serializer: Serializer | None = None) -> Keeper:
+    """Copy each message, because interceptors expect messages and not bytes."""
+    return Keeper(
+        copy.deepcopy, (lambda message: len(serializer(message))) if serializer else _size, direct=False
+    )
+
+
+def _require_bytes(request: object) -> bytes:
+    if not isinstance(request, bytes):
+        raise TypeError(f"a method without a request_serializer takes bytes, not {type(request).__name__}")
+    return request
+
+
+def _size(message: Any) -> int:
+    if isinstance(message, bytes | str):
+        return len(message)
+    if hasattr(message, "ByteSize"):
+        return int(message.ByteSize())
+    try:
+        return len(pickle.dumps(message))
+    except Exception:
+        return sys.maxsize  # Of unknown size, so the call commits.

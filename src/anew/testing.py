@@ -1,0 +1,31 @@
+"""Helpers for users' tests."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from anew.grpc.faults import Fault, inject_faults
+from anew.retry import clock
+from anew.retry.breaker import all_breakers
+
+__all__ = ["Fault", "inject_faults", "instant"]
+
+
+@contextmanager
+def instant() -> Iterator[None]:
+    """Make retries not wait, in every task and thread.
+
+    Skipped waits still count towards deadlines, so a call gives up when it would have. Budgets are
+    not consulted, and every breaker is closed on the way in and on the way out.
+    """
+    _reset_breakers()
+    clock.instant += 1
+    try:
+        yield
+    finally:
+        clock.instant -= 1
+        _reset_breakers()
+
+
+def _reset_breakers() -> None:
+    for breaker in list(all_breakers):
+        breaker.reset()

@@ -22,7 +22,7 @@ def parse_code(value: object) -> StatusCode:
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise TypeError(f"{value!r} is not a status code; give a grpc.StatusCode, its number or its name")
     text = str(int(value)) if isinstance(value, int) else value.upper()
-    code = _SPELLINGS.get(re.sub(r"^(GRPC\.)?STATUSCODE\.|[\s_]|\b-\b", "", text))
+    code = _SPELLINGS.get(re.sub(r"^(GRPC\.)?STATUSCODE\.|[\s_-]+(?=[A-Z])", "", text.strip()))
     if code is None:
         names = ", ".join(code.name for code in StatusCode)
         raise ValueError(f"{value!r} is not a status code; use a number from 0 to 16 or one of {names}")

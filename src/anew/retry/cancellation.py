@@ -18,9 +18,17 @@ def was_cancelled(task: Task, before: int, error: Exception) -> bool:
     return task.cancelling() > before
 
 
-def is_certain(error: Exception) -> bool:
-    """Whether the count cannot be the leak of a TaskGroup whose error the attempt handled itself."""
-    return not _TASK_GROUP_LEAKS or any(isinstance(other, CancelledError) for other in related(error))
+def restore(error: Exception) -> None:
+    """Raise the cancellation that an attempt turned into `error`.
+
+    Returns if the only sign of one is the task's count, which may be the leak of a TaskGroup
+    whose error the attempt handled itself.
+    """
+    for other in related(error):
+        if isinstance(other, CancelledError):
+            raise CancelledError(*other.args) from error  # anyio knows its own by their message.
+    if not _TASK_GROUP_LEAKS:
+        raise CancelledError from error
 
 
 def _leaked(group: BaseException, before: int) -> bool:

@@ -75,7 +75,9 @@ class Alarm:
         if self._task is None:
             details = (None, None, None) if error is None else (type(error), error, error.__traceback__)
             caught = self._timer.__exit__(*details)
-            return bool(caught or (self._timer.cancel_called and isinstance(error, Exception)))
+            return bool(
+                self._timer.cancel_called and error is not None and (caught or isinstance(error, Exception))
+            )
         self._timer.cancel()
         return (
             self._rang

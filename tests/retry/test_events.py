@@ -1,0 +1,78 @@
+import dataclasses
+
+import anyio
+import pytest
+
+from anew import Breaker, BreakerOpenError, RetryableError, retrying
+from anew.testing import instant
+from tests.retry.test_cancellation import FORMS
+from tests.support.flaky import Flaky, rpc_error
+from tests.support.virtual import now, on_both
+
+
+def summary(events):
+    return [(event.kind, event.attempt, event.reason) for event in events]
+
+
+RECOVERY = [("retry", 1, "backoff"), ("retry", 2, "backoff"), ("recovered", 3, None)]
+GIVE_UP = [*RECOVERY[:2], ("gave_up", 3, "attempts")]
+
+
+@FORMS
+@on_both
+async def test_every_form_emits_the_same_events(form):
+    events = []
+    policy = retrying(hooks=events.append, attempts=3, jitter=None)
+    await form(policy, Flaky(0))
+    await form(policy, Flaky(2))
+    with pytest.raises(RetryableError) as caught:
+        await form(policy, Flaky())
+    assert summary(events) == RECOVERY + GIVE_UP and events[-1].error is caught.value
+    assert [(e.wait, round(e.elapsed, 6)) for e in events[:3]] == [(0.1, 0), (0.2, 0.1), (0, 0.3)]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        events[0].wait = 0
+
+
+@on_both
+async def test_async_hooks_finish_first_and_a_failing_one_changes_nothing(caplog):
+    flaky = Flaky()
+
+    async def refresh(event):
+        await anyio.sleep(2)
+        flaky.failures = 0
+
+    assert await retrying(hooks=[lambda event: 1 / 0, refresh]).call(flaky) == "ok"
+    assert flaky.waits == [2] and "a hook failed" in caplog.text
+
+
+@on_both
+async def test_one_warning_line_a_retry_without_arguments_or_raw_text(caplog):
+    await retrying().call(Flaky(2, rpc_error(details="a\nERROR \x1b[31m%s \ud800" + "x" * 9000)), "secret")
+    assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
+    record = caplog.records[1]
+    line = record.getMessage()
+    assert line.isprintable() and len(line) < 500 and "secret" not in line and r"a\nERROR" in line
+    assert (record.anew_attempt, record.anew_kind, record.anew_operation) == (
+        2,
+        "retry",
+        "tests.support.flaky.Flaky",
+    )
+
+
+@on_both
+async def test_instant_skips_waits_but_keeps_the_deadlines_verdict():
+    flaky = Flaky()
+    with instant(), pytest.raises(RetryableError):
+        await retrying(attempts=None, timeout=1000, wait=1, max_wait=1, jitter=None).call(flaky)
+    assert (flaky.calls, now()) == (1000, 0)
+
+
+@on_both
+async def test_instant_carries_no_breaker_state_out_or_in():
+    policy = retrying(breaker=Breaker(failures=2))
+    for _ in range(2):
+        with instant():
+            for expected in (RetryableError, BreakerOpenError):
+                with pytest.raises(expected):
+                    await policy.call(Flaky())
+    assert await policy.call(Flaky(1)) == "ok"

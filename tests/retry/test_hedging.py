@@ -1,0 +1,103 @@
+import asyncio
+
+import anyio
+import pytest
+
+from anew import RetryableError, retrying
+from tests.support.flaky import Flaky, note, pushback
+from tests.support.virtual import now, on_asyncio, on_both
+
+
+class Script:
+    """Attempt n takes `steps[n][0]` seconds, then raises or returns `steps[n][1]`."""
+
+    def __init__(self, *steps):
+        self.steps, self.started, self.running = list(steps), [], 0
+
+    async def __call__(self):
+        takes, outcome = self.steps.pop(0)
+        self.started.append(round(now(), 3))
+        self.running += 1
+        try:
+            await anyio.sleep(takes)
+        finally:
+            self.running -= 1
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+POLICY = retrying(hedge_after=1, attempts=3, jitter=None)
+
+
+@pytest.mark.parametrize(
+    ("steps", "started", "ends"),
+    [
+        ([(0.5, "won")], [0], 0.5),
+        ([(9, "lost"), (0.5, "won")], [0, 1], 1.5),
+        ([(9, "won"), (9, "lost"), (9, "lost")], [0, 1, 2], 9),
+        ([(0.5, RetryableError()), (0.1, "won")], [0, 0.6], 0.7),
+        ([(9, "lost"), (0.2, RetryableError()), (1, "won")], [0, 1, 1.3], 2.3),
+        ([(9, "lost"), (0.2, pushback("3000")), (1, "won")], [0, 1, 4.2], 5.2),
+        ([(1.5, RetryableError()), (0.2, pushback("3000")), (1, "won")], [0, 1, 4.2], 5.2),
+        ([(9, "won"), (0.2, pushback("-1"))], [0, 1], 9),
+    ],
+)
+@on_both
+async def test_the_first_success_wins(steps, started, ends):
+    script = Script(*steps)
+    assert await POLICY.call(script) == "won"
+    assert (script.started, script.running, now()) == (started, 0, pytest.approx(ends))
+
+
+@on_both
+async def test_a_fatal_error_ends_the_race():
+    script = Script((9, "lost"), (0.5, KeyError()))
+    with pytest.raises(KeyError):
+        await POLICY.call(script)
+    assert (script.running, now()) == (0, 1.5)
+
+
+@on_both
+async def test_when_all_fail_the_last_error_is_raised():
+    last = RetryableError("last")
+    with pytest.raises(RetryableError) as caught:
+        await POLICY.call(Script((9, last), (2, RetryableError()), (2, RetryableError())))
+    assert caught.value is last and "3 attempts" in note(last)
+
+
+@on_both
+async def test_a_timeout_or_a_cancellation_ends_every_attempt():
+    script = Script(*[(9, "lost")] * 6)
+    with pytest.raises(TimeoutError):
+        await retrying(hedge_after=1, timeout=2.5).call(script)
+    with anyio.move_on_after(2.5):
+        await POLICY.call(script)
+    assert (len(script.started), script.running, now()) == (6, 0, 5)
+
+
+@on_asyncio
+async def test_a_losers_async_clean_up_is_awaited():
+    delays, closed = iter([9, 0]), []
+
+    async def attempt():
+        try:
+            await asyncio.sleep(next(delays))
+        finally:
+            await asyncio.sleep(0.1)
+            closed.append(True)
+
+    await POLICY.call(attempt)
+    assert closed == [True, True]
+
+
+@on_both
+async def test_blocks_and_streams_cannot_hedge():
+    async def items(last):
+        yield
+
+    for misuse in (lambda: aiter(POLICY), lambda: POLICY(items), lambda: POLICY.stream(items)):
+        with pytest.raises(ValueError, match="hedge_after"):
+            misuse()
+    async with POLICY as retry:
+        assert await retry.call(Flaky(1)) == "ok"

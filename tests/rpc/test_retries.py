@@ -1,0 +1,367 @@
+import asyncio
+import itertools
+import time
+
+import grpc
+import pytest
+from grpc import StatusCode
+from grpc.aio import AioRpcError
+
+from anew import Breaker, BreakerOpenError, RetryableError, retrying
+from anew.grpc import wrap_channel
+from anew.testing import Fault, instant
+from tests.retry.test_events import GIVE_UP, RECOVERY, summary
+from tests.rpc.test_transparency import Hanging, all_shapes, drain, shapes
+from tests.support.flaky import note
+from tests.support.service import QUICK, VIAS, Note, Stub, eventually, finish, passthrough, start
+
+vias = pytest.mark.parametrize("via", VIAS)
+DOWN = "UNAVAILABLE"
+
+
+async def failure(call):
+    with pytest.raises(AioRpcError) as caught:
+        await finish(call)
+    return caught.value
+
+
+async def test_a_decorated_stub_method_on_a_plain_channel(serve):
+    server = await serve()
+    stub = server.stub("bare")
+    server.fail(DOWN, DOWN)
+    assert await retrying()(stub.Get)(Note(number=1)) == Note(number=1) and server.calls == 3
+    server.fail(DOWN)
+    assert [note.number async for note in QUICK(stub.List)(Note(number=2))] == [0, 1]
+
+
+@vias
+@shapes
+async def test_every_shape_recovers_and_reports_its_final_attempt(serve, via, shape):
+    server, events, ended = await serve(), [], []
+    stub = server.stub(via, retrying(wait=0.001, attempts=3, hooks=events.append))
+    server.fail(DOWN, Fault("FAILED_PRECONDITION"))
+    call = start(stub, shape, metadata=[("key", "value")])
+    call.add_done_callback(ended.append)
+    assert await finish(call) == [0, 1, 2] and await call.code() is StatusCode.OK and ended == [call]
+    assert [(m.get("anew-previous-attempts"), m["key"]) for m in server.metadata] == [
+        (n, "value") for n in (None, "1", "2")
+    ]
+
+    server.fail(DOWN, DOWN, Fault(DOWN, "third"))
+    call = start(stub, shape)
+    assert await call.details() == "third"
+    assert "after 3 attempts" in note(await failure(call))
+    assert summary(events) == RECOVERY + GIVE_UP and events[0].operation == f"/test.Notes/{shape}"
+
+
+@vias
+@shapes
+async def test_other_codes_and_refusals_are_not_retried(serve, via, shape):
+    server = await serve()
+    server.fail("NOT_FOUND", Fault(DOWN, pushback=-1))
+    stub = server.stub(via)
+    assert (await failure(start(stub, shape))).code() is StatusCode.NOT_FOUND
+    assert "asked not to be retried" in note(await failure(start(stub, shape))) and server.calls == 2
+
+
+@vias
+@shapes
+async def test_headers_commit_the_call(serve, via, shape):
+    async def handler(request, context):
+        await drain(request)
+        await context.send_initial_metadata((("session", "1"),))
+        await asyncio.sleep(0.05)
+        await context.abort(StatusCode.UNAVAILABLE, "")
+
+    server = await serve(**all_shapes(handler))
+    assert (
+        await failure(start(server.stub(via), shape))
+    ).code() is StatusCode.UNAVAILABLE and server.calls == 1
+
+
+@vias
+@pytest.mark.parametrize("shape", ["List", "Chat"])
+async def test_a_response_commits_the_call_even_if_it_is_read_late(serve, via, shape):
+    server, seen = await serve(), []
+    server.fail(Fault(DOWN, after=2))
+    call = start(server.stub(via), shape)
+    await asyncio.sleep(0.05)
+    with pytest.raises(AioRpcError) as caught:
+        async for message in call:
+            seen.append(message.number)
+    assert (seen, server.calls, caught.value.code()) == ([0, 1], 1, StatusCode.UNAVAILABLE)
+
+
+@vias
+@shapes
+async def test_one_timeout_covers_all_attempts(serve, via, shape):
+    left = []
+
+    async def handler(request, context):
+        left.append(context.time_remaining())
+        await asyncio.sleep(0.1 if len(left) == 1 else 60)
+        await context.abort(StatusCode.UNAVAILABLE, "")
+
+    call = start((await serve(**all_shapes(handler))).stub(via), shape, timeout=0.4)
+    assert (await failure(call)).code() is StatusCode.DEADLINE_EXCEEDED and left[1] < 0.32
+
+
+@vias
+@shapes
+async def test_whose_deadline_it_is_decides_the_error(serve, via, shape):
+    server = await serve(**all_shapes(Hanging().handle))
+    error = await failure(start(server.stub(via, retrying(timeout=0.03)), shape))
+    assert error.code() is StatusCode.DEADLINE_EXCEEDED
+    stub = server.stub(via)
+    for _ in range(5):
+        with pytest.raises(TimeoutError):
+            await retrying(timeout=0.01).call(lambda: finish(start(stub, shape)))
+
+
+@vias
+@shapes
+async def test_attempt_timeout_cuts_a_slow_attempt(serve, via, shape):
+    server = await serve()
+    server.fail(Fault(delay=60))
+    stub = server.stub(via, retrying(attempt_timeout=0.2, wait=0))
+    assert await finish(start(stub, shape)) == [0, 1, 2] and server.calls == 2
+
+
+async def test_a_stream_outlives_attempt_timeout(serve):
+    async def slow(request, context):
+        yield Note(number=context.time_remaining() is None)
+        await asyncio.sleep(0.3)
+        yield Note(number=2)
+
+    policy = retrying(attempt_timeout=0.2)
+    stub = (await serve(List=slow)).stub("wrapper", policy)
+    assert [note.number async for note in policy.stream(lambda last: stub.List(Note()))] == [1, 2]
+
+
+@vias
+async def test_pushback_sets_the_wait(serve, via):
+    server = await serve()
+    server.fail(Fault(DOWN, pushback=0.2))
+    began = time.perf_counter()
+    await server.stub(via).Get(Note())
+    assert time.perf_counter() - began >= 0.199
+
+
+@pytest.mark.parametrize("value", ["soon", "9" * 30, "-5", ""])
+async def test_hostile_pushback_ends_the_call_with_its_own_error(serve, value):
+    async def handler(request, context):
+        await context.abort(StatusCode.UNAVAILABLE, "mine", (("grpc-retry-pushback-ms", value),))
+
+    server = await serve(Get=handler)
+    assert (await failure(server.stub().Get(Note()))).details() == "mine" and server.calls == 1
+
+
+@vias
+@shapes
+@pytest.mark.parametrize("how", ["cancel", "close"])
+async def test_a_call_that_waits_to_retry_can_be_ended(serve, via, shape, how):
+    server, events = await serve(), []
+    server.fail(DOWN)
+    channel = server.channel(via, retrying(wait=0.2, hooks=events.append))
+    call = start(Stub(channel), shape)
+    await eventually(lambda: events)
+    call.cancel() if how == "cancel" else await channel.close()
+    with pytest.raises(asyncio.CancelledError):
+        await finish(call)
+    assert server.calls == 1
+
+
+@shapes
+async def test_bad_metadata_does_not_hang_code(serve, shape):
+    call = start((await serve()).stub(), shape, metadata=[("key-bin", 1)])
+    assert await asyncio.wait_for(call.code(), 5) is not StatusCode.OK
+    with pytest.raises((TypeError, ValueError)):
+        await finish(call)
+
+
+async def test_a_request_that_cannot_be_serialized_is_not_sent(serve):
+    server = await serve()
+    with pytest.raises((TypeError, AttributeError)):
+        await server.stub().Get("text")
+    with pytest.raises(TypeError, match="takes bytes"):
+        await server.channel().unary_unary("/test.Notes/Get")("text")
+    assert server.calls == 0
+
+
+@pytest.mark.parametrize("via", ["wrapper", "interceptors"])
+async def test_inner_interceptors_see_messages_and_may_await_the_call(serve, via):
+    class Awaiting(grpc.aio.UnaryUnaryClientInterceptor):
+        async def intercept_unary_unary(self, continuation, details, request):
+            return await (await continuation(details, request))
+
+    server, seen = await serve(), []
+    server.fail(DOWN)
+    assert await server.stub(via, inner=[*passthrough(seen), Awaiting()]).Get(Note(number=1)) == Note(
+        number=1
+    )
+    assert seen == [Note(number=1)] * 2
+
+
+async def test_a_stream_left_with_break_is_cancelled(serve):
+    hanging = Hanging()
+
+    async def endless(request, context):
+        yield Note()
+        await hanging.handle(request, context)
+
+    server = await serve(List=endless)
+    async for _ in server.stub().List(Note()):
+        await eventually(lambda: hanging.entered)
+        break
+    await eventually(lambda: hanging.left == 1)
+    stream = QUICK(server.stub("bare").List)(Note())
+    await anext(stream)
+    await eventually(lambda: hanging.entered == 2)
+    await stream.aclose()
+    await eventually(lambda: hanging.left == 2)
+
+
+@vias
+async def test_a_methods_entry_beats_a_block_which_beats_the_channel(serve, via):
+    server = await serve()
+    server.faults.script("/test.Notes/", itertools.repeat(DOWN))
+    two, three, four = (retrying(attempts=n, wait=0) for n in (2, 3, 4))
+    own = server.stub(via, two, methods={"test.Notes/Get": three, "/test.Notes/": retrying(attempts=1)})
+    plain = server.stub(via, two)
+
+    async def attempts(stub, shape):
+        before = server.calls
+        await failure(start(stub, shape))
+        return server.calls - before
+
+    assert await attempts(plain, "Get") == 2
+    async with four:
+        assert [await attempts(own, "Get"), await attempts(own, "List"), await attempts(plain, "Get")] == [
+            3,
+            1,
+            4,
+        ]
+
+
+@vias
+@shapes
+@pytest.mark.parametrize("key", ["/test.Notes/", "TEST.notes/"])
+async def test_a_method_mapped_to_none_is_sent_once(serve, via, shape, key):
+    server = await serve()
+    server.faults.script("/test.Notes/", itertools.repeat(DOWN))
+    stub = server.stub(via, methods={key: None})
+
+    @retrying(on=Exception)
+    async def translating():
+        try:
+            await finish(start(stub, shape))
+        except AioRpcError as error:
+            raise RetryableError from error
+
+    async with retrying():
+        with pytest.raises(RetryableError) as caught:
+            await retrying().call(translating)
+    assert server.calls == 1 and "mapped to None" in note(caught.value)
+
+
+@pytest.mark.parametrize("options", [{"attempt_timeout": 0.1}, {"hedge_after": 0.01, "timeout": 0.1}])
+async def test_a_slow_method_mapped_to_none_is_not_sent_again(serve, options):
+    server = await serve(Get=Hanging().handle)
+    with pytest.raises(TimeoutError):
+        await retrying(**options).call(server.stub(methods={"/test.Notes/Get": None}).Get, Note())
+    assert server.calls == 1
+
+
+async def test_a_fallback_from_a_method_mapped_to_none_keeps_its_retries(serve):
+    server = await serve()
+    server.fail(DOWN, DOWN)
+    try:
+        await server.stub(methods={"/test.Notes/Get": None}).Get(Note())
+    except AioRpcError:
+        await QUICK.call(server.stub("bare").Get, Note())
+    assert server.calls == 3
+
+
+@vias
+async def test_decorators_and_channels_add(serve, via):
+    server = await serve()
+    server.faults.script("/test.Notes/", itertools.repeat(DOWN))
+    stub = server.stub(via, None)
+    with instant(), pytest.raises(AioRpcError):
+        await retrying().call(lambda: retrying().call(stub.Get, Note()))
+    assert server.calls == 13
+
+
+async def test_each_channel_has_its_own_budget(serve):
+    server, policy = await serve(), retrying(wait=0)
+    server.faults.script("/test.Notes/", itertools.repeat(DOWN))
+    spent = server.stub("wrapper", policy)
+    errors = await asyncio.gather(*(spent.Get(Note()) for _ in range(200)), return_exceptions=True)
+    assert server.calls < 400 and any("budget" in note(error) for error in errors)
+    server.fail(*[DOWN] * 4)
+    assert await server.stub("wrapper", policy).Get(Note()) == Note()
+
+
+@vias
+async def test_a_hedged_rpc_takes_the_first_answer_and_cancels_the_other(serve, via):
+    hanging = Hanging()
+
+    async def first_hangs(request, context):
+        if not hanging.entered:
+            await hanging.handle(request, context)
+        context.set_trailing_metadata((("winner", "yes"),))
+        return request
+
+    stub = (await serve(Get=first_hangs)).stub(via, retrying(hedge_after=0.05))
+    call = stub.Get(Note(number=1))
+    assert await call == Note(number=1) and (await call.trailing_metadata())["winner"] == "yes"
+    await eventually(lambda: hanging.left)
+    with pytest.raises(ValueError, match="streaming method /test.Notes/List"):
+        await finish(stub.List(Note()))
+
+
+@vias
+@shapes
+async def test_an_open_breaker_fails_as_an_rpc_error(serve, via, shape):
+    server = await serve()
+    server.fail(DOWN, DOWN)
+    stub = server.stub(via, retrying(wait=0, breaker=Breaker(failures=2)))
+    assert not isinstance(await failure(start(stub, shape)), BreakerOpenError)
+    error = await failure(start(stub, shape))
+    assert (
+        isinstance(error, BreakerOpenError) and error.code() is StatusCode.UNAVAILABLE and server.calls == 2
+    )
+
+
+@pytest.mark.parametrize("via", ["wrapper", "interceptors"])
+@shapes
+async def test_a_hook_refreshes_the_token_of_call_credentials(serve, via, shape):
+    server, token = await serve(), "stale"
+
+    async def refresh(event):
+        nonlocal token
+        await asyncio.sleep(0.02)
+        token = "fresh"
+
+    server.fail("UNAUTHENTICATED")
+    credentials = grpc.metadata_call_credentials(lambda _, give: give([("token", token)], None))
+    stub = server.stub(via, retrying(on="UNAUTHENTICATED", wait=0, hooks=refresh), secure=True)
+    await finish(start(stub, shape, credentials=credentials))
+    assert [metadata["token"] for metadata in server.metadata] == ["stale", "fresh"]
+
+
+async def test_bad_arguments_are_refused():
+    with grpc.insecure_channel("127.0.0.1:1") as sync, pytest.raises(TypeError, match="async channel"):
+        wrap_channel(sync)
+    async with grpc.aio.insecure_channel("127.0.0.1:1") as channel:
+        for key in ("Get", "test.Notes.Get", "/test.Notes", "/a/b/c", "/test.Notes/*", "", 1):
+            with pytest.raises(ValueError, match=r"/package\.Service/Method"):
+                wrap_channel(channel, methods={key: None})
+        for name, value in [
+            ("policy", retrying),
+            ("methods", {"a/b": 3}),
+            ("buffer_limit", -1),
+            ("reconnect_timeout", -1),
+        ]:
+            with pytest.raises((TypeError, ValueError), match=name):
+                wrap_channel(channel, **{name: value})

@@ -1,0 +1,223 @@
+import itertools
+
+import grpc
+import pytest
+from grpc import StatusCode
+
+import anew
+from anew import (
+    DebuggerError,
+    RetryableError,
+    Status,
+    StatusError,
+    make_coordination_error,
+    retrying,
+    status_of,
+)
+from anew.grpc import server_interceptor
+from anew.testing import Fault
+from tests.rpc.test_retries import DOWN, failure, vias
+from tests.rpc.test_transparency import Hanging, drain
+from tests.support.service import QUICK, Note, eventually, finish, numbered, services, start
+
+VERDICT = make_coordination_error(Status(DOWN, "peer died", {"extra": b"\x00\xff"}), "worker", 7)
+STYLES = [("Get", "coroutine"), ("Put", "coroutine"), ("Get", "sync"), ("Put", "sync")]
+STYLES += [
+    (shape, style) for shape in ("List", "Chat") for style in ("writer", "async generator", "generator")
+]
+styles = pytest.mark.parametrize(("shape", "style"), STYLES)
+
+
+def handler(style, end):
+    """Reads its requests, gives notes 0, 1 and 2, and calls `end(context)`."""
+
+    async def coroutine(request, context):
+        await drain(request)
+        end(context)
+        return Note(number=3)
+
+    async def writer(request, context):
+        await drain(request)
+        for note in numbered(3):
+            await context.write(note)
+        end(context)
+
+    async def async_generator(request, context):
+        await drain(request)
+        for note in numbered(3):
+            yield note
+        end(context)
+
+    def sync(request, context):
+        isinstance(request, Note) or list(request)
+        end(context)
+        return Note(number=3)
+
+    def generator(request, context):
+        isinstance(request, Note) or list(request)
+        yield from numbered(3)
+        end(context)
+
+    return locals()[style.replace(" ", "_")]
+
+
+def raising(error):
+    def end(context):
+        context.set_trailing_metadata((("mine", "kept"),))
+        raise error
+
+    return end
+
+
+async def error_from(serve, error, shape="Get", style="coroutine"):
+    server = await serve(server_interceptor(), **{shape: handler(style, raising(error))})
+    call, seen = start(server.stub("bare"), shape), []
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        if shape in ("Get", "Put"):
+            await call
+        async for note in call:
+            seen.append(note.number)
+    assert server.calls == 1 and seen == ([] if shape in ("Get", "Put") else [0, 1, 2])
+    return caught.value
+
+
+@styles
+async def test_success_and_the_deadline_pass_through(serve, shape, style):
+    left = []
+    end = handler(style, lambda context: left.append((anew.time_left(), hasattr(context, "time_remaining"))))
+    stub = (await serve(server_interceptor(), **{shape: end})).stub("bare")
+    assert await finish(start(stub, shape)) == await finish(start(stub, shape, timeout=30)) == [0, 1, 2]
+    assert left[0][0] is None
+    assert left[1][0] == (
+        pytest.approx(30, abs=2) if left[1][1] else None
+    )  # Older grpcio hides it from threads.
+
+
+@styles
+async def test_a_status_error_arrives_whole(serve, shape, style):
+    error = await error_from(serve, StatusError(VERDICT), shape, style)
+    assert status_of(error) == VERDICT and error.trailing_metadata()["mine"] == "kept"
+    assert anew.coordination_payload(error) == anew.CoordinationPayload("worker", 7)
+
+
+@styles
+async def test_an_unexpected_error_is_logged_and_its_text_stays_home(serve, shape, style, caplog):
+    error = await error_from(serve, KeyError("password"), shape, style)
+    assert error.code() is StatusCode.UNKNOWN and "password" in caplog.text
+    assert "password" not in f"{error} {error.trailing_metadata()}"
+
+
+@styles
+async def test_faults_can_be_injected_into_every_style(serve, shape, style):
+    server = await serve(server_interceptor(), **{shape: handler(style, id)})
+    server.fail(Fault("ABORTED", after=1), Fault("DATA_LOSS"), None)
+    stub = server.stub()
+    call = start(stub, shape)
+    if shape in ("List", "Chat"):
+        assert await call.read() == Note(number=0)
+        with pytest.raises(grpc.RpcError):
+            await call.read()
+    assert [await call.code(), await start(stub, shape).code()] == [StatusCode.ABORTED, StatusCode.DATA_LOSS]
+    assert await finish(start(stub, shape)) == [0, 1, 2]
+
+
+async def test_other_kinds_of_error(serve):
+    sent = DebuggerError("DEBUGGER_SESSION_NOT_FOUND_ERROR", "é 7")
+    received = anew.debugger_error(await error_from(serve, sent))
+    assert (received.code, received.to_dict(), received.status) == (sent.code, sent.to_dict(), sent.status)
+    assert (await error_from(serve, RetryableError())).code() is StatusCode.UNAVAILABLE
+    assert status_of(await error_from(serve, ExceptionGroup("", [StatusError(VERDICT)]))) == VERDICT
+    assert (await error_from(serve, grpc.aio.UsageError("internal text"))).details() == "internal error"
+
+
+async def test_aborts_and_unimplemented_methods_keep_their_codes(serve):
+    async def aborts(request, context):
+        await context.abort(StatusCode.NOT_FOUND, "mine")
+
+    server = await serve(server_interceptor(), Get=aborts, List=services.NotesServicer().List)
+    assert (await failure(start(server.stub(), "Get"))).details() == "mine"
+    assert await start(server.stub(), "List").code() is StatusCode.UNIMPLEMENTED
+    assert await server.channel().unary_unary("/no.Such/Method")(b"").code() is StatusCode.UNIMPLEMENTED
+
+
+@pytest.mark.parametrize(
+    "message", ["x" * 100_000, "é" * 50_000, "%\n" * 9000, "a\ud800b", "a\x00b"], ids=len
+)
+async def test_an_awkward_status_keeps_its_code_and_small_payloads(serve, message):
+    status = Status(
+        DOWN, message, {**VERDICT.payloads, "big": bytes(50_000), **{f"k{n}": bytes(99) for n in range(500)}}
+    )
+    stub = (await serve(server_interceptor(), Get=handler("coroutine", raising(StatusError(status))))).stub(
+        "bare"
+    )
+    for _ in range(30):
+        received = status_of(await failure(stub.Get(Note(), timeout=5)))
+        assert received.code is StatusCode.UNAVAILABLE and received.message[0] == message[0]
+        assert VERDICT.payloads.items() <= received.payloads.items() and "big" not in received.payloads
+
+
+async def test_an_oversized_coordination_payload_still_marks_the_error(serve):
+    assert anew.is_coordination_error(
+        await error_from(serve, StatusError(make_coordination_error(VERDICT, "j" * 9000, 1)))
+    )
+
+
+@vias
+async def test_clients_retry_a_session_but_not_a_verdict(serve, via):
+    for error, calls in [
+        (StatusError(VERDICT), 1),
+        (DebuggerError("DEBUGGER_ONLINE_SESSION_UNAVAILABLE"), 5),
+    ]:
+        server = await serve(server_interceptor(), Get=handler("coroutine", raising(error)))
+        await failure(server.stub(via).Get(Note()))
+        assert server.calls == calls
+
+
+async def chain(serve, last, translate=False):
+    """A stub for the first of two servers that pass calls on to `last`."""
+    for _ in range(2):
+
+        async def forward(request, context, stub=last.stub()):
+            try:
+                return await stub.Get(request)
+            except grpc.RpcError as error:
+                raise StatusError(Status(DOWN, "in my words")) if translate else error  # noqa: B904
+
+        last = await serve(server_interceptor(), Get=forward)
+    return last.stub()
+
+
+@pytest.mark.parametrize("translate", [False, True])
+async def test_retries_do_not_multiply_along_a_chain_of_servers(serve, translate):
+    last = await serve()
+    last.faults.script("/test.Notes/", itertools.repeat(Fault(DOWN, "internal text")))
+    stub = await chain(serve, last, translate)
+    error = await failure(QUICK.call(stub.Get, Note()))
+    assert last.calls == 5 and error.code() is StatusCode.UNAVAILABLE and "internal text" not in str(error)
+
+
+@pytest.mark.parametrize("how", ["deadline", "cancel"])
+async def test_work_stops_at_the_end_of_a_chain(serve, how, caplog):
+    hanging, left = Hanging(), []
+
+    async def work(request, context):
+        left.append(anew.time_left())
+        await hanging.handle(request, context)
+
+    stub = await chain(serve, await serve(server_interceptor(), Get=work))
+    call = stub.Get(Note(), timeout=0.3 if how == "deadline" else 30)
+    await eventually(lambda: hanging.entered)
+    if how == "cancel":
+        call.cancel()
+    await eventually(lambda: hanging.left)
+    assert (await call.code()).name == ("CANCELLED" if how == "cancel" else "DEADLINE_EXCEEDED")
+    assert 0 < left[0] <= (0.32 if how == "deadline" else 31) and not caplog.records
+
+
+async def test_a_handler_that_only_has_a_timeout_does_not_refuse_retries(serve):
+    server = await serve(
+        server_interceptor(),
+        Get=retrying(attempts=1, timeout=9)(handler("coroutine", raising(RetryableError()))),
+    )
+    await failure(server.stub().Get(Note()))
+    assert server.calls == 5

@@ -1,0 +1,21 @@
+import asyncio
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+
+@asynccontextmanager
+async def running(*command, announces=True):
+    """Run a process until the block ends, then kill it. One that `announces` prints a line when it is ready."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            if announces:
+                assert await asyncio.to_thread(process.stdout.readline), f"{command} did not start"
+            yield process
+        finally:
+            process.kill()
+
+
+def echo_server(address):
+    return running(sys.executable, str(Path(__file__).with_name("echo_server.py")), address)

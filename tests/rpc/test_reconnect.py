@@ -1,6 +1,5 @@
 import asyncio
 import time
-from unittest import mock
 
 import grpc
 import pytest
@@ -38,13 +37,14 @@ async def test_calls_ride_out_a_killed_server(caplog):
 
 
 async def test_calls_share_one_watch_and_then_get_the_real_error():
-    raw = grpc.aio.insecure_channel(free_address())
-    async with wrap_channel(raw, reconnect_timeout=0.3) as channel:
-        with mock.patch.object(raw, "wait_for_state_change", wraps=raw.wait_for_state_change) as watch:
-            began = time.perf_counter()
-            calls = [finish(start(Stub(channel), shape)) for shape in SHAPES * 25]
-            errors = await asyncio.gather(*calls, return_exceptions=True)
-    assert time.perf_counter() - began >= 0.29 and watch.call_count <= 3
+    async with wrap_channel(grpc.aio.insecure_channel(free_address()), reconnect_timeout=0.5) as channel:
+        began = time.perf_counter()
+        calls = [finish(start(Stub(channel), shape)) for shape in SHAPES * 25]
+        waiting = asyncio.gather(*calls, return_exceptions=True)
+        await asyncio.sleep(0.3)
+        assert sum("Connection." in task.get_coro().__qualname__ for task in our_tasks()) == 1
+        errors = await waiting
+    assert time.perf_counter() - began >= 0.49
     assert {error.code().name for error in errors} == {"UNAVAILABLE"}
     assert all("after 1 attempt" in note(error) and "did not connect" in note(error) for error in errors)
     await eventually(lambda: not our_tasks())

@@ -129,7 +129,7 @@ async def test_attempt_timeout_cuts_a_slow_attempt(serve, via, shape):
 
 async def test_a_stream_outlives_attempt_timeout(serve):
     async def slow(request, context):
-        yield Note(number=context.time_remaining() is None)
+        yield Note(number=int(context.time_remaining() is None))
         await asyncio.sleep(0.3)
         yield Note(number=2)
 
@@ -316,7 +316,7 @@ async def test_a_hedged_rpc_takes_the_first_answer_and_cancels_the_other(serve, 
     call = stub.Get(Note(number=1))
     assert await call == Note(number=1) and (await call.trailing_metadata())["winner"] == "yes"
     await eventually(lambda: hanging.left)
-    with pytest.raises(ValueError, match="streaming method /test.Notes/List"):
+    with pytest.raises(ValueError, match=r"streaming method /test\.Notes/List"):
         await finish(stub.List(Note()))
 
 

@@ -57,7 +57,8 @@ async def test_every_spelling_gives_the_same_policy(serve, via, config):
 
 async def test_grpcio_itself_makes_as_many_attempts(serve):
     server = await serve()
-    async with grpc.aio.insecure_channel(server.address, options=[("grpc.service_config", TEXT)]) as native:
+    text = TEXT.replace("0.001s", "0.01s")  # grpcio 1.86 can hang on a backoff of 1 ms.
+    async with grpc.aio.insecure_channel(server.address, options=[("grpc.service_config", text)]) as native:
         assert await attempts(server, Stub(native)) == 3
 
 

@@ -162,7 +162,7 @@ async def serve():
 
 
 def our_tasks():
-    ours = ("LogicalCall.", "Requests.", "race.", "_watch")
+    ours = ("LogicalCall.", "Requests.", "race.", "Connection.")
     return [
         task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__qualname__", "").startswith(ours)
     ]

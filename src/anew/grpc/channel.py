@@ -158,8 +158,6 @@ class RetryingChannel(grpc.aio.Channel):
         finally:
             for call in list(router.calls):
                 call.cancel()
-            if router.connection:
-                router.connection.close()
             await self._channel.close(None)
 
     def get_state(self, try_to_connect: bool = False) -> grpc.ChannelConnectivity:

@@ -1,7 +1,6 @@
 """Waiting for a channel to connect."""
 
 import asyncio
-from contextlib import suppress
 
 import grpc
 
@@ -19,8 +18,8 @@ _SETTLED = (grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.SHUTDOWN)
 class Connection:
     """One watch of a channel's state, which all waiting calls share.
 
-    The watch outlasts its waiters until the state next changes. gRPC cannot take a watch back, so
-    starting one for each new waiter would pile them up during an outage.
+    It polls. grpcio cannot take back a `wait_for_state_change()`, and one that is pending does not
+    end when the channel closes.
     """
 
     def __init__(self, channel: grpc.aio.Channel, timeout: float) -> None:
@@ -37,25 +36,17 @@ class Connection:
         signal = Signal()
         self._waiters.add(signal)
         if self._watch is None or self._watch.done():
-            self._watch = asyncio.create_task(_watch(self._channel, self._waiters))
+            self._watch = asyncio.create_task(self._poll())
         try:
             return await signal.wait(max(0.0, seconds))
         finally:
             self._waiters.discard(signal)
+            if not self._waiters and self._watch:
+                self._watch.cancel()
+                self._watch = None
 
-    def close(self) -> None:
-        if self._watch is not None:
-            self._watch.cancel()
-
-    def __del__(self) -> None:
-        if self._watch is not None and not self._watch.done():
-            with suppress(RuntimeError):  # The event loop has closed.
-                self._watch.get_loop().call_soon_threadsafe(self._watch.cancel)
-
-
-async def _watch(channel: grpc.aio.Channel, waiters: set[Signal]) -> None:
-    with suppress(grpc.aio.UsageError):  # The channel has closed.
-        while waiters and (state := channel.get_state(try_to_connect=True)) not in _SETTLED:
-            await channel.wait_for_state_change(state)
-    for signal in waiters:
-        signal.set()
+    async def _poll(self) -> None:
+        while self._waiters and self._channel.get_state(try_to_connect=True) not in _SETTLED:
+            await asyncio.sleep(0.02)
+        for signal in self._waiters:
+            signal.set()

@@ -127,20 +127,15 @@ def _failing(fault: Fault, streams_requests: bool, handler: Any, streams: bool) 
     def fail_sync(request: Any, context: Any) -> None:
         def requests() -> Iterator[Any]:
             yield from islice(request, fault.after)
-            raise _Enough
-
-        try:
-            handler(requests() if streams_requests else request, context)
-        finally:
             context.abort(*status)
+            raise grpc.aio.AbortError  # Older grpcio's abort() returns, and the handler must not see an end.
+
+        handler(requests() if streams_requests else request, context)
+        context.abort(*status)
 
     if not fault.after or inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler):
         return fail
     return fail_sync_stream if streams else fail_sync
-
-
-class _Enough(Exception):
-    """Stops a sync handler without showing it the end of its requests."""
 
 
 class _Countdown:

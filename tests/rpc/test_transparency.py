@@ -1,6 +1,7 @@
 """One suite of call-object behaviour, which a bare channel and a wrapped one must both pass."""
 
 import asyncio
+import gc
 
 import grpc
 import pytest
@@ -148,6 +149,7 @@ async def test_compression_shrinks_what_is_sent(serve, via):
         async with server.channel(via) as channel:
             note = Note(data=bytes(1_000_000))
             assert await Stub(channel).Get(note, compression=grpc.Compression.Gzip) == note
+        gc.collect()  # On older grpcio, the connection lasts as long as a call object does.
         await closed.wait()
     assert sum(sent) < 50_000
 

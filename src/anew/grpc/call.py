@@ -98,14 +98,17 @@ class LogicalCall:
         self._arguments = tuple(metadata) if metadata else None, credentials, wait_for_ready, compression
         self._request = None if method.streams_requests else method.keeper.freeze(request)
 
-        if method.streams_requests or method.streams_responses:
-            if route.config.policy is None or options is not route.config.policy._options:
-                options.refuse_hedging(f"the streaming method {route.operation.name}")
-            if method.streams_requests:
-                self.requests = Requests(self, method.keeper, route.router.buffer_limit)
-                if request is not None:
-                    self.pump = self._spawn(self.requests.pump(request))
-        elif method.keeper.direct and not options.guarded and options.hedge_after is None:
+        if method.streams_requests:
+            self.requests = Requests(self, method.keeper, route.router.buffer_limit)
+            if request is not None:
+                self.pump = self._spawn(self.requests.pump(request))
+        elif (
+            method.keeper.direct
+            and not method.streams_responses
+            and options.hedge_after is None
+            and options.breaker is None
+            and options.attempt_timeout == inf
+        ):
             left = (self._deadline if scope is None else self._limit()) - now
             if left > 0:
                 self.native = self._send(self._request, left, 0)
@@ -171,7 +174,12 @@ class LogicalCall:
         run = RpcRun(options, method.route.operation, self._started, asyncio.current_task(), 0)
         run.deadline = self._deadline
         run.watch(method.route.router.connection)
-        hedged = options.hedge_after is not None and not (method.streams_requests or method.streams_responses)
+        hedged = options.hedge_after is not None
+        if hedged and (method.streams_requests or method.streams_responses):
+            # A service config must load as it is, so its hedgingPolicy retries a stream without hedges.
+            hedged, configured = False, method.route.config.policy
+            if configured is None or options is not configured._options:
+                options.refuse_hedging(f"the streaming method {method.route.operation.name}")
         while True:
             if hedged:
                 attempt, error, verdict = await race(run, lambda: self._try(run, None))

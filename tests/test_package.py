@@ -1,0 +1,87 @@
+import ast
+import importlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+from anew import retrying
+from anew.testing import Fault, inject_faults, instant
+from tests.support.flaky import Flaky
+from tests.support.manual import PAGES, ROOT, code_blocks
+
+PUBLIC = {
+    "anew": """Attempt BarrierPayload Breaker BreakerOpenError Budget COORDINATION_ERROR_PAYLOAD_KEY
+        CoordinationPayload DebuggerCategory DebuggerError DebuggerErrorMsg DebuggerErrors Event EventKind
+        PayloadLayout Policy RetryableAbslStatusError RetryableError RetryableGRPCError Status StatusError
+        barrier_payload coordination_payload debugger_error get_absl_status_retryable_error_codes
+        get_grpc_retryable_error_codes has_retry_hint is_absl_status_retryable_error is_coordination_error
+        is_grpc_retryable_error is_retryable make_coordination_error retrying status_of time_left""",
+    "anew.grpc": "CHANNEL_OPTIONS client_interceptors server_interceptor wrap_channel",
+    "anew.otel": "hook",
+    "anew.testing": "Fault inject_faults instant",
+}
+
+
+def python(*arguments):
+    done = subprocess.run(
+        [sys.executable, "-W", "error", *arguments], capture_output=True, text=True, timeout=60
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_public_names_are_pinned_and_in_the_reference(module):
+    names, reference = PUBLIC[module].split(), (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert sorted(importlib.import_module(module).__all__) == sorted(names)
+    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+
+
+def test_importing_loads_no_heavy_module():
+    code = "import grpc, sys; before = set(sys.modules); import anew; print(*set(sys.modules) - before)"
+    assert not [
+        name for name in python("-c", code).split() if name.startswith(("google", "opentelemetry", "anyio"))
+    ]
+
+
+@pytest.mark.parametrize(("layer", "above"), [("errors", "anew.(retry|grpc)"), ("retry", "anew.grpc")])
+def test_imports_point_one_way(layer, above):
+    trees = [ast.parse(path.read_bytes()) for path in (ROOT / "src" / "anew" / layer).glob("*.py")]
+    imports = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert imports and not [name for name in imports if re.match(above, name)]
+
+
+def test_the_demo_shows_real_rpcs_recovering():
+    assert "hello, world  [RPCs: 3]" in python("-m", "anew")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name)
+def test_every_code_block_of_the_manual_runs(page, tmp_path):
+    """A page's blocks run in order as one program, with top-level await."""
+    program = tmp_path / "page.txt"
+    program.write_text("\n".join(code_blocks(page)), encoding="utf-8")
+    assert python(str(ROOT / "tests" / "support" / "run_page.py"), str(program)).endswith("finished\n")
+
+
+AT_IMPORT = retrying(wait=600)
+
+
+@pytest.fixture
+def no_waits():
+    with instant():
+        yield
+
+
+async def test_instant_is_a_plain_fixture_for_policies_and_channels(no_waits, serve):
+    assert await AT_IMPORT.call(Flaky(4)) == "ok"
+    server = await serve()
+    server.fail(Fault("UNAVAILABLE", pushback=59), "UNAVAILABLE")
+    assert await server.channel("wrapper", AT_IMPORT).unary_unary("/test.Notes/Get")(b"") == b""
+
+
+@pytest.mark.parametrize("scripts", [{"Get": []}, {"a/b": "UNAVAILABLE"}, {"a/b": ["UNAVALABLE"]}])
+def test_a_bad_fault_script_is_refused(scripts):
+    with pytest.raises((TypeError, ValueError), match=r"Get|UNAVA"):
+        inject_faults(scripts)

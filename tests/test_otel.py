@@ -61,7 +61,7 @@ async def test_attribute_values_are_bounded():
 @pytest.mark.parametrize("shape", SHAPES)
 async def test_beside_opentelemetrys_own_interceptors(serve, via, place, shape):
     server, telemetry = await serve(), Telemetry()
-    server.fail("UNAVAILABLE", Fault("UNAVAILABLE", after=2 if shape == "Put" else 0))
+    server.fail("UNAVAILABLE", Fault("UNAVAILABLE", after=99 if shape == "Put" else 0))
     theirs = {place: aio_client_interceptors(tracer_provider=telemetry.tracing)}
     stub = server.stub(via, retrying(wait=0, hooks=telemetry.hook), **theirs)
     with telemetry.tracing.get_tracer("test").start_as_current_span("request"):

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from anew import Breaker, BreakerOpenError, RetryableError, retrying
-from tests.retry.test_cancellation import FORMS
+from tests.retry.test_cancellation import FORMS, converts
 from tests.support.flaky import Flaky, note
 from tests.support.virtual import on_asyncio, on_both
 
@@ -76,4 +76,38 @@ async def test_a_probe_without_an_answer_makes_way_for_another(form, ending):
 async def test_calls_that_wait_when_it_opens_get_their_own_error():
     policy = retrying(breaker=Breaker())
     errors = await asyncio.gather(*(policy.call(Flaky(takes=1)) for _ in range(20)), return_exceptions=True)
+    assert {type(error) for error in errors} == {RetryableError}
+
+
+@on_asyncio
+async def test_layers_that_share_a_breaker_share_its_probe():
+    policy, flaky = await opened(), Flaky(0)
+    assert await policy.call(lambda: policy.call(flaky)) == "ok"
+    assert await asyncio.gather(policy.call(Flaky(0, takes=1)), policy.call(flaky)) == ["ok", "ok"]
+
+
+@on_asyncio
+async def test_a_probe_that_hangs_is_replaced():
+    policy = await opened()
+    hung = asyncio.create_task(policy.call(Flaky(0, takes=1000)))
+    await asyncio.sleep(5.1)
+    assert await policy.call(Flaky(0)) == "ok" and hung.cancel()
+
+
+@pytest.mark.parametrize("hedge_after", [None, 9])
+@on_both
+async def test_a_cancelled_probe_whose_clean_up_raises_is_released(hedge_after):
+    breaker = Breaker(failures=1, cooldown=0)
+    policy = retrying(attempts=1, breaker=breaker, hedge_after=hedge_after)
+    with pytest.raises(RetryableError):
+        await policy.call(Flaky())
+    with anyio.move_on_after(1):
+        await policy.call(converts)
+    assert await policy.call(Flaky(0)) == "ok"
+
+
+@on_asyncio
+async def test_retries_that_wake_together_keep_their_own_errors():
+    policy = retrying(wait=2, jitter=None, attempts=2, breaker=Breaker(failures=1, cooldown=1))
+    errors = await asyncio.gather(*(policy.call(Flaky(takes=1)) for _ in range(5)), return_exceptions=True)
     assert {type(error) for error in errors} == {RetryableError}

@@ -33,6 +33,19 @@ async def converts_in_child_while_body_waits():
         await asyncio.sleep(100)
 
 
+async def wraps():
+    try:
+        await converts()
+    except RetryableError as error:
+        raise RetryableError from error
+
+
+async def converts_deep_down():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(wraps())
+        group.create_task(converts_in_child())
+
+
 async def as_call(policy, body):
     return await policy.call(body)
 
@@ -62,7 +75,9 @@ def counted(body, calls):
 
 
 @FORMS
-@pytest.mark.parametrize("body", [hangs, converts, converts_in_child, converts_in_child_while_body_waits])
+@pytest.mark.parametrize(
+    "body", [hangs, converts, converts_in_child, converts_deep_down, converts_in_child_while_body_waits]
+)
 @pytest.mark.parametrize("options", [{}, {"timeout": 50}, {"attempt_timeout": 1}])
 @on_asyncio
 async def test_cancellation_wins(form, body, options):
@@ -166,5 +181,5 @@ async def test_an_attempts_own_timeout_is_an_ordinary_error():
 async def test_a_hook_cannot_swallow_a_cancellation():
     flaky = Flaky()
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(retrying(hooks=lambda event: converts()).call(flaky), 1)
+        await asyncio.wait_for(retrying(hooks=lambda event: wraps()).call(flaky), 1)
     assert flaky.calls == 1

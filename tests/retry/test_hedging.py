@@ -101,3 +101,11 @@ async def test_blocks_and_streams_cannot_hedge():
             misuse()
     async with POLICY as retry:
         assert await retry.call(Flaky(1)) == "ok"
+
+
+@on_both
+async def test_a_slow_hook_does_not_hold_up_the_winner():
+    async def hook(event):
+        await anyio.sleep(100 if event.kind == "retry" else 0)
+
+    assert await retrying(hedge_after=1, hooks=hook).call(Script((2, "won"))) == "won" and now() == 2

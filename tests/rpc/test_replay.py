@@ -14,7 +14,7 @@ from anew.grpc import wrap_channel
 from anew.testing import Fault
 from tests.rpc.test_retries import DOWN, failure, vias
 from tests.support.process import echo_server
-from tests.support.service import QUICK, Note, finish, free_address, numbered
+from tests.support.service import QUICK, Note, eventually, finish, free_address, numbered
 
 
 async def write_all(call, notes):
@@ -179,3 +179,17 @@ async def test_a_gigabyte_streams_in_flat_memory():
         finally:
             tracemalloc.stop()
     assert int(total) == 2**30 and peak < 4_000_000
+
+
+@vias
+async def test_an_iterators_error_reaches_a_reader_that_is_waiting(serve, via):
+    seen = []
+
+    async def broken():
+        yield Note()
+        await eventually(lambda: seen)
+        raise OSError("disk")
+
+    with pytest.raises(OSError, match="disk"):
+        async for note in (await serve()).stub(via).Chat(broken()):
+            seen.append(note)

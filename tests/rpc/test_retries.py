@@ -365,3 +365,33 @@ async def test_bad_arguments_are_refused():
         ]:
             with pytest.raises((TypeError, ValueError), match=name):
                 wrap_channel(channel, **{name: value})
+
+
+@pytest.mark.parametrize("limit", [lambda: retrying(timeout=0.1), lambda: asyncio.timeout(0.1)])
+async def test_a_timeout_around_a_method_mapped_to_none_is_not_retried(serve, limit):
+    server = await serve(Get=Hanging().handle)
+    stub = server.stub(methods={"/test.Notes/Get": None})
+
+    @retrying(on=TimeoutError)
+    async def charge():
+        async with limit():
+            await stub.Get(Note())
+
+    with pytest.raises(TimeoutError):
+        await charge()
+    assert server.calls == 1
+
+
+async def test_an_rpc_in_the_clean_up_of_a_timed_out_attempt_goes_out(serve):
+    stub, unlocked = (await serve(Put=Hanging().handle)).stub(), []
+
+    @retrying(attempt_timeout=0.02, wait=0)
+    async def locked():
+        try:
+            await start(stub, "Put")
+        finally:
+            unlocked.append(await stub.Get(Note(), timeout=5))
+
+    with pytest.raises(TimeoutError):
+        await locked()
+    assert len(unlocked) == 5

@@ -84,13 +84,10 @@ async def error_from(serve, error, shape="Get", style="coroutine"):
 @styles
 async def test_success_and_the_deadline_pass_through(serve, shape, style):
     left = []
-    end = handler(style, lambda context: left.append((anew.time_left(), hasattr(context, "time_remaining"))))
+    end = handler(style, lambda context: left.append(anew.time_left()))
     stub = (await serve(server_interceptor(), **{shape: end})).stub("bare")
     assert await finish(start(stub, shape)) == await finish(start(stub, shape, timeout=30)) == [0, 1, 2]
-    assert left[0][0] is None
-    assert left[1][0] == (
-        pytest.approx(30, abs=2) if left[1][1] else None
-    )  # Older grpcio hides it from threads.
+    assert left == [None, pytest.approx(30, abs=2)]
 
 
 @styles

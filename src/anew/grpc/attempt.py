@@ -85,7 +85,7 @@ class Attempt:
         await self._ended.wait()
         assert self._status is not None
         delay = 0.001
-        while _is_false(self._status) and delay < 1:
+        while _is_false(self._status) and delay < 0.4:  # About a second in all.
             if self.stream is not None and not self.reading:
                 # The real status is behind the unread responses.
                 stream, self.stream = self.stream, None

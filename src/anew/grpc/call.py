@@ -122,6 +122,7 @@ class LogicalCall:
         route = self._method.route
         if route.send_once:
             for outer in enclosing(scope):
+                outer.sent_once = True
                 if outer.run is not None:
                     outer.run.sent_once = True
         elif not route.own:
@@ -130,7 +131,8 @@ class LogicalCall:
             )
 
     def _limit(self) -> float:
-        return min(self._deadline, nearest_deadline(self._context.get(current)))
+        # A hair late, so that the enclosing timer rings first and not in the middle of the clean-up.
+        return min(self._deadline, nearest_deadline(self._context.get(current)) + 0.002)
 
     def time_remaining(self) -> float | None:
         limit = self._limit()
@@ -329,6 +331,12 @@ class LogicalCall:
         self.error = asyncio.CancelledError()
         self._finish(make_status(StatusCode.CANCELLED, "Locally cancelled by application!"))
         return True
+
+    def interrupt(self, cancellation: asyncio.CancelledError) -> None:
+        """The caller was cancelled while it waited. A timeout may yet make an error of that."""
+        if self._method.route.send_once:
+            mark_send_once(cancellation, clock.now())
+        self.cancel()
 
     def _fail(self, error: BaseException) -> None:
         if self.status is None:

@@ -76,9 +76,10 @@ class Requests:
     async def replay(self, sink: Any) -> None:
         """Bring a new attempt up to date, and hand it to the writer."""
         with suppress(*_ENDED):
+            log = self.log or ()  # A commit drops the log, but this attempt still needs all of it.
             # A write that grpcio accepts before this never ends if the attempt is cancelled.
             await sink.wait_for_connection()
-            for request in self.log or ():
+            for request in log:
                 await sink.write(request)
             if self.closed:
                 await sink.done_writing()

@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
+from anew.errors.chain import related
 from anew.errors.hints import PUSHBACK_KEY, REFUSAL, retry_hint
 from anew.errors.retryable import RetryableError, is_retryable
 from anew.errors.status import Status, StatusError, parse_code
@@ -13,7 +14,7 @@ from anew.errors.trailer import DETAILS_KEY, TRAILER_LIMIT, wire_size, write_sta
 from anew.retry import clock
 from anew.retry.breaker import BreakerOpenError
 from anew.retry.events import describe, logger
-from anew.retry.marks import MARK, related
+from anew.retry.marks import MARK
 from anew.retry.scope import INSTANT
 
 _DO_NOT_RETRY = (PUSHBACK_KEY, "-1")

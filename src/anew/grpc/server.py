@@ -78,7 +78,7 @@ def _guard(method: str, handler: Any, streams: bool) -> Any:
 
 def _scope(context: Any) -> Scope:
     """Only shows the deadline: grpcio cancels the handler itself when it passes."""
-    left = context.time_remaining() if hasattr(context, "time_remaining") else None
+    left = context.time_remaining()
     return Scope(inf if left is None else clock.now() + left, inf)
 
 

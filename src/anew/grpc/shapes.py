@@ -85,8 +85,8 @@ class _UnaryResponse(_View):
                     if call.driver is None:
                         return response
             yield from call.until().__await__()
-        except asyncio.CancelledError:
-            call.cancel()
+        except asyncio.CancelledError as cancellation:
+            call.interrupt(cancellation)
             raise
         call.raise_error()
         assert call.attempt
@@ -114,11 +114,16 @@ class _StreamResponse(_View):
                         return await attempt.stream.__anext__()
                     except (StopAsyncIteration, AioRpcError):  # The driver has the real status.
                         attempt.stream = None
+                    except asyncio.CancelledError:
+                        # The request iterator failed, and we cancelled the attempt under this reader.
+                        task = asyncio.current_task()
+                        if not isinstance(call.error, Exception) or (task and task.cancelling()):
+                            raise
                     finally:
                         attempt.reading = False
                 await call.until()
-        except asyncio.CancelledError:
-            call.cancel()
+        except asyncio.CancelledError as cancellation:
+            call.interrupt(cancellation)
             raise
         if attempt is not None and attempt.held and not isinstance(call.error, asyncio.CancelledError):
             return attempt.held.popleft()
@@ -162,8 +167,8 @@ class _StreamRequest(_View):
         try:
             if await requests.write(request):
                 return
-        except asyncio.CancelledError:
-            call.cancel()
+        except asyncio.CancelledError as cancellation:
+            call.interrupt(cancellation)
             raise
         call.raise_error()
 
@@ -174,8 +179,8 @@ class _StreamRequest(_View):
         try:
             if call.status is None and not requests.closed:
                 await requests.close()
-        except asyncio.CancelledError:
-            call.cancel()
+        except asyncio.CancelledError as cancellation:
+            call.interrupt(cancellation)
             raise
 
 

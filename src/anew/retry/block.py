@@ -4,8 +4,9 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
+from anew.errors.chain import related
 from anew.retry import clock
-from anew.retry.marks import MARK, related, set_note
+from anew.retry.marks import MARK, set_note
 from anew.retry.operation import Operation
 from anew.retry.options import Options
 from anew.retry.run import Run

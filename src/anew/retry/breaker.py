@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from math import inf
 
 from anew.retry import checks
 
@@ -29,12 +30,12 @@ class Breaker:
         """Close the breaker and forget its failures."""
         with self._lock:
             self._failures = 0
-            self._probing = False
+            self._probe_until = -inf
             self.open_until: float | None = None
 
     def allows(self, when: float) -> bool:
         until = self.open_until
-        return until is None or (when >= until and not self._probing)
+        return until is None or (when >= until and when >= self._probe_until)
 
     def admit(self, now: float, operation: str) -> bool:
         """Let an attempt start or raise `BreakerOpenError`. Says whether the attempt is the probe."""
@@ -43,8 +44,11 @@ class Breaker:
         with self._lock:
             if not self.allows(now):
                 raise BreakerOpenError(f"{operation} was not called: {self!r} is open")
-            self._probing = self.open_until is not None
-            return self._probing
+            if self.open_until is None:
+                return False
+            # A probe that hangs, or a stream that stays quiet, must not shut everyone out for good.
+            self._probe_until = now + max(self._cooldown, 5.0)
+            return True
 
     def succeeded(self, probe: bool) -> None:
         if probe:
@@ -58,8 +62,8 @@ class Breaker:
             # An attempt that began before the breaker opened does not extend the cooldown.
             if probe or (self.open_until is None and self._failures >= self._limit):
                 self.open_until = now + self._cooldown
-                self._probing = False
+                self._probe_until = -inf
 
     def abandoned(self) -> None:
         """The probe ended without an answer, so the next caller probes."""
-        self._probing = False
+        self._probe_until = -inf

@@ -31,8 +31,8 @@ class Budget:
         self._lock = threading.Lock()
         self._queue: OrderedDict[Signal, None] = OrderedDict()
 
-    def take(self, now: float) -> bool:
-        """Take a token if there is one."""
+    def take(self, now: float, waiter: Signal | None = None) -> bool:
+        """Take a token if there is one. A `waiter` that gets one leaves the queue."""
         with self._lock:
             tokens = self._tokens + self.successes * _PER_SUCCESS
             self.successes = 0
@@ -44,6 +44,7 @@ class Budget:
                 return False
             self._tokens = (tokens if tokens < _CAPACITY else _CAPACITY) - 1.0
             if self._queue:
+                self._queue.pop(waiter, None)  # type: ignore[arg-type]
                 self._release()
             return True
 
@@ -67,7 +68,9 @@ class Budget:
         try:
             while True:
                 left = until - clock.now()
-                if await signal.wait(max(0.0, min(left, interval))) or self.take(clock.now()):
+                if await signal.wait(max(0.0, min(left, interval))):
+                    return True
+                if self.take(clock.now(), signal):
                     return True
                 if left <= interval:
                     return False
@@ -93,7 +96,7 @@ class Throttle(Budget):
         self._tokens = self._maximum = round(max_tokens * 1000)
         self._ratio = int(round(token_ratio * 1000, 6))
 
-    def take(self, now: float) -> bool:
+    def take(self, now: float, waiter: Signal | None = None) -> bool:
         return self._add(0) > self._maximum / 2
 
     def refund(self) -> None:

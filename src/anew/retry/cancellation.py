@@ -3,7 +3,7 @@
 import sys
 from asyncio import CancelledError
 
-from anew.retry.marks import related
+from anew.errors.chain import related
 from anew.retry.runtime import Task
 
 # Before Python 3.13, a TaskGroup whose child fails after the block's body has ended cancels its
@@ -31,13 +31,16 @@ def restore(error: Exception) -> None:
         raise CancelledError from error
 
 
+def stems_from_cancellation(error: BaseException) -> bool:
+    """Whether a cancellation, other than one that a timeout owned up to, is behind `error`."""
+    behind = list(related(error))
+    timeouts = {id(other.__context__) for other in behind if isinstance(other, TimeoutError)}
+    return any(isinstance(other, CancelledError) and id(other) not in timeouts for other in behind)
+
+
 def _leaked(group: BaseException, before: int) -> bool:
     if not isinstance(group, BaseExceptionGroup):
         return False
     # In the clean-up of a cancelled task, every error has that cancellation as its context.
     body_was_cancelled = not before and isinstance(group.__context__, CancelledError)
-    first = group.exceptions[0]
-    child_was_cancelled = isinstance(first.__context__, CancelledError) and not isinstance(
-        first, TimeoutError
-    )
-    return not (body_was_cancelled or child_was_cancelled)
+    return not (body_was_cancelled or stems_from_cancellation(group.exceptions[0]))

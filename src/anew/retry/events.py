@@ -1,6 +1,5 @@
 """What hooks and the log are told."""
 
-import asyncio
 import inspect
 import logging
 from collections.abc import Callable, Iterable
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from anew.errors.sources import status_of
+from anew.retry import cancellation
 from anew.retry.runtime import current_task
 
 logger = logging.getLogger("anew")
@@ -113,5 +113,5 @@ async def call_hooks(hooks: Iterable[Hook], event: Event) -> None:
                 await result
         except Exception as error:
             logger.exception("%s: a hook failed", event.operation)
-            if task and task.cancelling() > cancels and isinstance(error.__context__, asyncio.CancelledError):
-                raise error.__context__ from None
+            if task and cancellation.was_cancelled(task, cancels, error):
+                cancellation.restore(error)

@@ -59,8 +59,11 @@ async def race(run: Run, attempt: Callable[[], Awaitable[Any]]) -> Outcome:
     signal = Signal()
     over = False
 
-    async def contend() -> None:
+    async def contend(hedge: bool = True) -> None:
         try:
+            # Hooks run here, so that a slow one delays this attempt alone.
+            if hedge and (hooks := run.emit(INFO, EventKind.RETRY, None, 0.0, Reason.HEDGE)):
+                await hooks
             outcomes.append((await attempt(), None, 0.0))
         except Exception as error:
             if not over:
@@ -73,7 +76,7 @@ async def race(run: Run, attempt: Callable[[], Awaitable[Any]]) -> Outcome:
 
     async with Tasks() as tasks:
         try:
-            tasks.start(contend)
+            tasks.start(lambda: contend(hedge=False))
             running, due, not_before = 1, clock.now() + delay, 0.0
             chances = run.options.attempts - run.turns - 1
             while True:
@@ -84,13 +87,11 @@ async def race(run: Run, attempt: Callable[[], Awaitable[Any]]) -> Outcome:
                 if not outcomes:
                     chances -= 1  # A hedge that the budget denies is sat out.
                     due = now + max(delay, 0.001) if chances > 0 else inf
-                    if not (run.sent_once or run.has_one_try()) and may_hedge(run, now, run.limit()):
-                        if hooks := run.emit(INFO, EventKind.RETRY, None, 0.0, Reason.HEDGE):
-                            await hooks
-                        if not outcomes:
-                            run.paid = False  # Hedges earn no refund.
-                            running += 1
-                            tasks.start(contend)
+                    allowed = chances >= 0 and not (run.sent_once or run.has_one_try())
+                    if allowed and may_hedge(run, now, run.limit()):
+                        run.paid = False  # Hedges earn no refund.
+                        running += 1
+                        tasks.start(contend)
                     continue
                 result, error, verdict = (
                     next((o for o in outcomes if o[1] is None), None) or outcomes.popleft()
@@ -99,17 +100,18 @@ async def race(run: Run, attempt: Callable[[], Awaitable[Any]]) -> Outcome:
                 if not isinstance(error, Exception) or verdict in _FATAL:
                     return result, error, verdict
                 if not running:
-                    return (
-                        None,
-                        error,
-                        verdict if isinstance(verdict, Reason) else max(verdict, not_before - now),
-                    )
+                    if not isinstance(verdict, Reason):
+                        verdict = max(verdict, not_before - now)
+                    return None, error, verdict
                 run.remember(error)
                 if isinstance(verdict, Reason):
                     run.stop = run.stop or verdict
                 elif run.hinted:
-                    due = not_before = now + verdict
+                    due = not_before = max(not_before, now + verdict)
                 else:
                     due = max(not_before, min(due, now + verdict))
+        except BaseException:
+            run.abandon()
+            raise
         finally:
             over = True

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from anew.errors.chain import related
 from anew.errors.retryable import is_retryable
 from anew.retry.events import Reason
 
@@ -58,17 +59,3 @@ def marks_behind(error: BaseException, since: float) -> Iterator[Mark]:
         mark = vars(other).get(MARK)
         if mark and (mark[0] >= since or other is error):
             yield mark
-
-
-def related(error: BaseException) -> Iterator[BaseException]:
-    """`error`, its causes and contexts, and the members of any groups among them."""
-    pending: list[BaseException | None] = [error]
-    seen = set()
-    while pending:
-        other = pending.pop()
-        if other is not None and id(other) not in seen:
-            seen.add(id(other))
-            yield other
-            pending += other.__cause__, other.__context__
-            if isinstance(other, BaseExceptionGroup):
-                pending += other.exceptions

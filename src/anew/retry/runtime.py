@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 Task = asyncio.Task[Any]
@@ -41,10 +42,10 @@ def trio_sleep(seconds: float) -> Awaitable[None]:
     return anyio.sleep(seconds)
 
 
-def trio_raise_if_cancelled() -> Awaitable[None]:
-    import anyio.lowlevel
+def trio_is_cancelled() -> bool:
+    import anyio
 
-    return anyio.lowlevel.checkpoint_if_cancelled()
+    return anyio.current_effective_deadline() == -inf
 
 
 class Alarm:
@@ -69,6 +70,9 @@ class Alarm:
     def _ring(self, task: Task) -> None:
         self._rang = True
         task.cancel()
+
+    def has_rung(self) -> bool:
+        return bool(self._timer.cancel_called) if self._task is None else self._rang
 
     def stop(self, error: BaseException | None) -> bool:
         """Whether `error` comes of this alarm, and of no other cancellation."""

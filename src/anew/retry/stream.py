@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from anew.retry import clock
-from anew.retry.events import Reason
+from anew.retry.events import Reason, logger
 from anew.retry.inputs import has_one_shot_input
 from anew.retry.operation import operation_of
 from anew.retry.options import Options
@@ -70,7 +70,10 @@ def streaming(
                             run.stop = Reason.COMMITTED
                     if has_one_shot_input(function, () if resume else args, kwargs):
                         run.stop = run.stop or Reason.SPENT_INPUT
-                    await _close(source, items)
+                    try:
+                        await _close(source, items)
+                    except Exception:
+                        logger.exception("%s: closing the failed stream failed too", operation.name)
                     source = items = None
                     if not await run.failed(error):
                         raise
@@ -92,6 +95,8 @@ def streaming(
                     continue
                 await run.rest()
         finally:
+            if run is not None:
+                run.abandon()
             await _close(source, items)
 
     return retried

@@ -1,0 +1,150 @@
+"""The loopback server of the benchmarks, which runs in a process of its own."""
+
+import asyncio
+import json
+import random
+import socket
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager
+
+import grpc
+
+from anew.grpc import server_interceptor
+
+# By default, a server cancels much of a burst of 10,000 calls.
+OPTIONS = [
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+]
+LARGE = [("grpc.max_receive_message_length", -1)]
+
+
+class Backend:
+    """A service in trouble, which notes when each attempt arrives."""
+
+    def __init__(self, blip=0.0, period=1e9, failing=0.0, slow=0.0, takes=0.005):
+        self.blip, self.period, self.failing, self.slow, self.takes = blip, period, failing, slow, takes
+        self.arrivals, self._first, self._random = [], None, random.Random(0)
+
+    async def serve(self):
+        """Whether this attempt succeeds. A blip starts with the first attempt of each period."""
+        now = time.time()
+        self.arrivals.append(now)
+        if self._first is None or now - self._first > self.period / 2:
+            self._first = now
+        fails = now - self._first < self.blip or self._random.random() < self.failing
+        await asyncio.sleep(0.5 if self._random.random() < self.slow else self.takes)
+        return not fails
+
+
+class Service:
+    def __init__(self):
+        self._backends, self._random = {}, random.Random()
+
+    async def _maybe_fail(self, context):
+        """Fail at the rate that the call's `trouble` header asks for."""
+        trouble = dict(context.invocation_metadata()).get("trouble")
+        if trouble and self._random.random() < float(trouble):
+            await asyncio.sleep(self._random.choice([0, 0, 0.01, 0.1]))
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "at random")
+
+    async def echo(self, request, context):
+        return request
+
+    async def repeat(self, request, context):
+        count, size = map(int, request.split())
+        for _ in range(count):
+            yield bytes(size)
+
+    async def count(self, requests, context):
+        return b"%d" % sum([1 async for _ in requests])
+
+    async def chat(self, requests, context):
+        async for request in requests:
+            yield request
+
+    async def cpu(self, request, context):
+        return b"%f" % time.process_time()
+
+    async def rough_echo(self, request, context):
+        await self._maybe_fail(context)
+        return request
+
+    async def rough_split(self, request, context):
+        for word in request.split():
+            await self._maybe_fail(context)
+            yield word
+
+    async def rough_join(self, requests, context):
+        return b" ".join([word async for word in self.rough_chat(requests, context)])
+
+    async def rough_chat(self, requests, context):
+        async for request in requests:
+            await self._maybe_fail(context)
+            yield request
+
+    async def create(self, request, context):
+        key = b"%d" % len(self._backends)
+        self._backends[key] = Backend(**json.loads(request))
+        return key
+
+    async def work(self, request, context):
+        if not await self._backends[request].serve():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "down")
+        return b""
+
+    async def arrivals(self, request, context):
+        return json.dumps(self._backends[request].arrivals).encode()
+
+
+SHAPES = {
+    "unary_unary": "echo cpu rough_echo create work arrivals",
+    "unary_stream": "repeat rough_split",
+    "stream_unary": "count rough_join",
+    "stream_stream": "chat rough_chat",
+}
+
+
+class Passthrough(grpc.aio.ServerInterceptor):
+    async def intercept_service(self, continuation, details):
+        return await continuation(details)
+
+
+async def serve(address, interceptor="none"):
+    interceptors = {"none": [], "no-op": [Passthrough()], "anew": [server_interceptor()]}[interceptor]
+    server, service = grpc.aio.server(interceptors=interceptors, options=OPTIONS + LARGE), Service()
+    handlers = {
+        name: getattr(grpc, f"{shape}_rpc_method_handler")(getattr(service, name))
+        for shape, names in SHAPES.items()
+        for name in names.split()
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bench", handlers)])
+    server.add_insecure_port(address)
+    await server.start()
+    print(flush=True)
+    await server.wait_for_termination(3600)
+
+
+def free_address():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+@asynccontextmanager
+async def running(interceptor="none", address=None):
+    """Gives the address of a server, which is killed when the block ends."""
+    address = address or free_address()
+    command = [sys.executable, "-m", "benchmarks.server", address, interceptor]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            await asyncio.to_thread(process.stdout.readline)
+            yield address
+        finally:
+            process.kill()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(*sys.argv[1:]))

@@ -143,14 +143,20 @@ async def concurrency():
             state.append(1)
             raise anew.RetryableError
 
-    contenders = {"anew": retrying(wait=0.01, attempts=None), "backoff": decorators(0.01)["backoff"]}
+    contenders = {
+        "anew": retrying(),
+        "anew, budget=None": retrying(budget=None),
+        "backoff": decorators(0.1)["backoff"],
+    }
     for name, decorate in contenders.items():
         call, cost = decorate(fails_once), {}
         for count in (1, 10, 100, 1000, 10_000, 100_000):
-            repeats, began = min(20, max(1, 20_000 // count)), time.process_time()
+            repeats, began, failed = 10 if count < 10_000 else 1, time.process_time(), 0
             for _ in range(repeats):
-                await asyncio.gather(*(call([]) for _ in range(count)))
-            cost[f"{count:,} at once"] = (time.process_time() - began) / count / repeats
+                failed += sum(
+                    map(bool, await asyncio.gather(*(call([]) for _ in range(count)), return_exceptions=True))
+                )
+            cost[f"{count:,} at once ({failed} failed)"] = (time.process_time() - began) / count / repeats
         table(f"CPU for a task that is retried once: {name}", cost, "µs", 1e6)
 
 

@@ -85,26 +85,29 @@ async def chat(channel, count, size):
 async def streams(connect):
     channels = {
         "bare": connect(),
+        "noise": connect(),
         "wrap_channel": wrap_channel(connect()),
         "interceptors": connect(interceptors=client_interceptors()),
     }
     print(
-        f"\n{'Messages a second on a committed stream':44}{'bare':>8}{'wrap_channel':>15}{'interceptors':>15}"
+        f"\n{'Messages a second on a committed stream':44}{'bare':>8}{'bare again':>15}{'wrap_channel':>15}{'interceptors':>15}"
     )
     worst = 9
-    for size, count, rounds in [(10, 500, 60), (4_000_000, 10, 20)]:
+    for size, count, rounds in [(10, 500, 60), (4_000_000, 20, 30)]:
         for shape in (download, upload, upload_by_write, chat):
             samples = await interleave(
                 {name: partial(shape, c, count, size) for name, c in channels.items()}, rounds
             )
-            wrapped, intercepted = (
+            noise, wrapped, intercepted = (
                 statistics.median(
                     bare / ours for bare, ours in zip(samples["bare"], samples[name], strict=True)
                 )
-                for name in ("wrap_channel", "interceptors")
+                for name in ("noise", "wrap_channel", "interceptors")
             )
             rate, worst = count / statistics.median(samples["bare"]), min(worst, wrapped)
-            print(f"  {f'{shape.__name__}, {size:,} B':42}{rate:8,.0f}{wrapped:14.2f}x{intercepted:14.2f}x")
+            print(
+                f"  {f'{shape.__name__}, {size:,} B':42}{rate:8,.0f}{noise:14.2f}x{wrapped:14.2f}x{intercepted:14.2f}x"
+            )
     verdict("slowest wrap_channel / bare", worst, 0.95, at_least=True)
 
 

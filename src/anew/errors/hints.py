@@ -2,6 +2,7 @@
 
 import re
 
+from anew.errors.messages import load_messages
 from anew.errors.sources import payload_of, reader_for, rpc_behind
 
 PUSHBACK_KEY = "grpc-retry-pushback-ms"
@@ -18,10 +19,10 @@ def has_retry_hint(error: object) -> bool:
 def retry_hint(error: object) -> float | None:
     """The seconds that the server asks us to wait, `REFUSAL`, or `None` if it said nothing."""
     try:
-        if isinstance(error, BaseExceptionGroup):
-            hints = [retry_hint(leaf) for leaf in error.exceptions]
-        elif reader_for(type(error)) or hasattr(error, "status"):
+        if reader_for(type(error)) or hasattr(error, "status"):
             hints = [_pushback(error), payload_of(error, RETRY_INFO_KEY, _retry_delay)]
+        elif isinstance(error, BaseExceptionGroup):
+            hints = list(map(retry_hint, error.exceptions))
         else:
             return None
     except Exception:
@@ -40,8 +41,7 @@ def _pushback(error: object) -> float | None:
 
 
 def _retry_delay(data: bytes) -> float | None:
-    from anew.errors import messages
-
+    messages = load_messages()
     info = messages.RetryInfo.FromString(data)
     if not info.HasField("retry_delay"):
         return None

@@ -1,8 +1,8 @@
 """The `grpc-status-details-bin` trailer, in Google's encoding and in TensorFlow's."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 
+from anew.errors.messages import load_messages
 from anew.errors.status import Status
 
 DETAILS_KEY = "grpc-status-details-bin"
@@ -24,14 +24,17 @@ def read_payloads(trailers: Trailers) -> dict[str, bytes]:
     payloads: dict[str, bytes] = {}
     for key, data in trailers:
         if key == DETAILS_KEY and isinstance(data, bytes):
-            from anew.errors import messages
-
-            with suppress(messages.DecodeError, UnicodeDecodeError):
+            messages = load_messages()
+            try:  # Not suppress(), which would cost as much as the parsing.
                 for detail in messages.RpcStatus.FromString(data).details:
                     payloads[detail.type_url] = detail.value
-            with suppress(messages.DecodeError):
+            except (messages.DecodeError, UnicodeDecodeError):
+                pass
+            try:
                 for entry in messages.PayloadMap.FromString(data).entries:
                     payloads[entry.key.decode(errors="replace")] = entry.value
+            except messages.DecodeError:
+                pass
     return payloads
 
 
@@ -40,8 +43,7 @@ def write_status(status: Status, room: int = TRAILER_LIMIT) -> tuple[str, bytes]
 
     Small payloads go first, the message takes what is left, and the coordination mark always stays.
     """
-    from anew.errors import messages
-
+    messages = load_messages()
     marked = COORDINATION_ERROR_PAYLOAD_KEY in status.payloads
     copies = 2 if marked else 1  # Concatenated, both encodings are read by both kinds of client.
     room -= _FRAMING

@@ -40,7 +40,7 @@ class RpcBreakerOpenError(BreakerOpenError, AioRpcError):
     """An open breaker, in the form that callers of a stub already catch."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Method:
     """How to start an attempt. `send` is a native multicallable, or an async function like one."""
 
@@ -64,6 +64,7 @@ class LogicalCall:
     requests: Requests | None = None
     driver: "asyncio.Task[None] | None" = None
     connected = False
+    awaited = False  # Whether a caller awaits the first try itself, and so will see how it ends.
     callbacks: tuple[Callable[[], object], ...] = ()
     _committed = False
     _traceback: TracebackType | None = None
@@ -103,8 +104,7 @@ class LogicalCall:
             if request is not None:
                 self.pump = self._spawn(self.requests.pump(request))
         elif (
-            method.keeper.direct
-            and not method.streams_responses
+            not method.streams_responses
             and options.hedge_after is None
             and options.breaker is None
             and options.attempt_timeout == inf
@@ -112,8 +112,8 @@ class LogicalCall:
             left = (self._deadline if scope is None else self._limit()) - now
             if left > 0:
                 self.native = self._send(self._request, left, 0)
-                route.router.calls.add(self)
-                self.native.add_done_callback(self._first_try_ended)
+                if type(self.native) is not CoroutineType:
+                    self._follow_first_try()
                 return
         route.router.calls.add(self)
         self.drive()
@@ -152,11 +152,36 @@ class LogicalCall:
             compression=compression,
         )
 
+    # A plain unary call's first try.
+
+    async def start_intercepted(self) -> None:
+        """Behind interceptors, starting the first try takes an await."""
+        if type(self.native) is CoroutineType:
+            try:
+                self.native = await self.native
+            except Exception as error:  # An inner interceptor awaited the call.
+                self.native = self._method.loop.create_future()
+                self.native.set_exception(error)
+                self._method.route.router.calls.add(self)
+                self.drive()
+            else:
+                self._follow_first_try()
+
+    def _follow_first_try(self) -> None:
+        self._method.route.router.calls.add(self)
+        if not self._method.keeper.direct and self.native.done():
+            self._first_try_ended(self.native)  # An interceptor's bare response takes no callback.
+        else:
+            self.native.add_done_callback(self._first_try_ended)
+
     def _first_try_ended(self, native: Any) -> None:
-        if self.status is not None or self.driver is not None:
-            return
-        if peek(native.code()) is not StatusCode.OK:
-            return self.drive()
+        if not self.awaited and self.status is None and self.driver is None:
+            if peek(native.code()) is StatusCode.OK:
+                self.first_try_succeeded()
+            else:
+                self.drive()
+
+    def first_try_succeeded(self) -> None:
         operation = self._method.route.operation
         if budget := budget_of(self._options, operation):
             budget.successes += 1
@@ -229,8 +254,8 @@ class LogicalCall:
                 if native is None:
                     left = limit - began if timed else min(limit - began, patience)
                     native = self._send(feed.requests() if feed else self._request, left, run.attempts - 1)
-                    if type(native) is CoroutineType:
-                        native = await native
+                if isinstance(native, CoroutineType | asyncio.Future):
+                    native = await native
                 self.native = native
                 attempt = Attempt(native)
                 if requests and not feed:

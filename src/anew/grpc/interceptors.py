@@ -36,6 +36,7 @@ class _Interceptor:
 
     def __init__(self, router: Router) -> None:
         self._router = router
+        self._streams = hasattr(self._view, "write"), hasattr(self._view, "read")
 
     async def _intercept(self, continuation: Any, details: Any, request: Any) -> Any:
         async def send(
@@ -53,20 +54,18 @@ class _Interceptor:
             )
 
         name = details.method.decode() if isinstance(details.method, bytes) else details.method
-        streams = hasattr(self._view, "write"), hasattr(self._view, "read")
-        method = Method(self._router.route(name), send, _COPIES, asyncio.get_running_loop(), *streams)
-        # Returned at once: until it is, grpcio holds back the caller's write().
-        return self._view(
-            LogicalCall(
-                method,
-                request,
-                details.timeout,
-                details.metadata,
-                details.credentials,
-                details.wait_for_ready,
-                None,
-            )
+        method = Method(self._router.route(name), send, _COPIES, asyncio.get_running_loop(), *self._streams)
+        call = LogicalCall(
+            method,
+            request,
+            details.timeout,
+            details.metadata,
+            details.credentials,
+            details.wait_for_ready,
+            None,
         )
+        await call.start_intercepted()
+        return self._view(call)  # A stream's view is returned at once: until then, grpcio holds back write().
 
 
 class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):

@@ -20,9 +20,20 @@ def server_interceptor() -> grpc.aio.ServerInterceptor:
 
 
 class _Interceptor(grpc.aio.ServerInterceptor):
+    def __init__(self) -> None:
+        self._rebuilt: dict[str, tuple[Any, Any]] = {}  # Each method's latest handler, and ours for it.
+
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        handler = await continuation(handler_call_details)
-        return handler and rebuild(handler, partial(_guard, handler_call_details.method))
+        handler, method = await continuation(handler_call_details), handler_call_details.method
+        if handler is None:
+            return None
+        known, ours = self._rebuilt.get(method, (None, None))
+        if known is not handler:
+            if len(self._rebuilt) >= 4096:
+                self._rebuilt.clear()
+            ours = rebuild(handler, partial(_guard, method))
+            self._rebuilt[method] = handler, ours
+        return ours
 
 
 def _guard(method: str, handler: Any, streams: bool) -> Any:

@@ -77,12 +77,15 @@ class _UnaryResponse(_View):
         call = self._call
         try:
             if call.driver is None and call.error is None:
+                call.awaited = True
                 try:
                     response = yield from call.native.__await__()
                 except Exception:
                     pass  # The driver gets the same error, and decides.
                 else:
-                    if call.driver is None:
+                    if call.driver is None and call.error is None:
+                        if call.status is None:
+                            call.first_try_succeeded()
                         return response
             yield from call.until().__await__()
         except asyncio.CancelledError as cancellation:

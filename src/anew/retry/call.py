@@ -21,17 +21,17 @@ def calling(
     operation = operation_of(function)
     if options.hedge_after is not None:
         return hedging(options, operation, function)
-    budget = budget_of(options, operation)
+    budget, guarded = budget_of(options, operation), options.guarded
 
     async def retried(*args: Any, **kwargs: Any) -> Any:
         started = clock.now()
         task = current_task()
         cancels = 0 if task is None else task.cancelling()
-        run = Run(options, operation, started, task, cancels) if options.guarded else None
+        run = Run(options, operation, started, task, cancels) if guarded else None
         while True:
             try:
-                if run is None:
-                    result = await function(*args, **kwargs)
+                if run is None:  # Passing on empty keywords would cost a tenth of a first try.
+                    result = await (function(*args, **kwargs) if kwargs else function(*args))
                 else:
                     with run.attempt():
                         result = await function(*args, **kwargs)

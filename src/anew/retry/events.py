@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from anew.errors.sources import status_of
+from anew.errors.sources import reader_for, status_of
 from anew.retry import cancellation
 from anew.retry.runtime import current_task
 
@@ -64,7 +64,7 @@ Hook = Callable[[Event], object]
 def describe(error: BaseException) -> str:
     """An error as one short line, in which a server's text cannot forge another."""
     try:
-        status = status_of(error)
+        status = status_of(error) if reader_for(type(error)) else None
         text = str(error) if status is None else f"{status.code.name}: {status.message}"
     except Exception:
         text = ""

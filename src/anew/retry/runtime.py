@@ -7,7 +7,8 @@ would cut short the `finally: await conn.close()` of plain asyncio code.
 import asyncio
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from math import inf
 from typing import Any
@@ -34,6 +35,12 @@ else:
         except (AttributeError, KeyError):
             _thread.loop = asyncio._get_running_loop()
             return _running.get(_thread.loop)
+
+
+@types.coroutine
+def next_turn() -> Generator[None, None, None]:
+    """`asyncio.sleep(0)`, without its coroutine around the yield."""
+    yield
 
 
 def trio_sleep(seconds: float) -> Awaitable[None]:

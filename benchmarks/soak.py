@@ -1,0 +1,132 @@
+"""Mixed RPCs under random aborts, cancellations, deadlines and server restarts. Takes minutes (default 10)."""
+
+import asyncio
+import gc
+import logging
+import random
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+
+import grpc
+import psutil
+
+from anew import retrying
+from anew.grpc import CHANNEL_OPTIONS, client_interceptors, wrap_channel
+from benchmarks.server import free_address, running
+
+EXPECTED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+POLICIES = [retrying(wait=0.01), retrying(wait=0.01, attempt_timeout=0.08), retrying(wait=0, timeout=0.3)]
+
+
+async def exchange(channel, rng):
+    """One RPC of a random shape and style. Whatever arrives must be what was sent."""
+    words = [b"%d" % rng.getrandbits(60) for _ in range(rng.randrange(8))]
+    options = {"metadata": [("trouble", "0.1")], "timeout": rng.choice([None, None, 0.02, 1])}
+    shape = rng.choice(["echo", "split", "join", "chat"])
+    if shape in ("echo", "split"):
+        make = channel.unary_unary if shape == "echo" else channel.unary_stream
+        call = make(f"/bench/rough_{shape}")(b" ".join(words), **options)
+    else:
+        method = (channel.stream_unary if shape == "join" else channel.stream_stream)(f"/bench/rough_{shape}")
+        if rng.random() < 0.5:
+            call = method(iter(list(words)), **options)
+        else:
+            call = method(**options)
+            with suppress(asyncio.InvalidStateError):
+                for word in words:
+                    await call.write(word)
+                await call.done_writing()
+    if shape in ("echo", "join"):
+        assert (await call).split() == words
+    else:
+        async for word in call:
+            assert word == words.pop(0)
+        assert not words
+
+
+async def worker(channels, rng, until, outcomes):
+    async def job():
+        channel, form = rng.choice(channels), rng.random()
+        if form < 0.2:
+            await retrying(timeout=rng.choice([0.05, 2]), wait=0.01).call(exchange, channel, rng)
+        elif form < 0.3:
+            await retrying(hedge_after=0.01, wait=0.01).call(exchange, channel, rng)
+        else:
+            await exchange(channel, rng)
+
+    while time.monotonic() < until:
+        task, cancelled = asyncio.create_task(job()), False
+        if rng.random() < 0.1:
+            await asyncio.sleep(rng.random() * 0.02)
+            cancelled = task.cancel()
+        await asyncio.wait([task], timeout=60)
+        if not task.done():
+            outcome = "FAULT: a call hung"
+        elif task.cancelled():
+            outcome = "cancelled" if cancelled else "FAULT: a cancellation that nobody asked for"
+        elif cancelled:
+            outcome = f"FAULT: a cancellation was swallowed ({task.exception()!r:.60})"
+        elif (error := task.exception()) is None or isinstance(error, TimeoutError):
+            outcome = "TimeoutError" if error else "correct"
+        elif isinstance(error, grpc.aio.AioRpcError):
+            outcome = (
+                error.code().name
+                if error.code() in EXPECTED
+                else f"FAULT: {error.code().name} {error.details():.60}"
+            )
+        else:
+            outcome = f"FAULT: {error!r:.80}"
+        outcomes[outcome] += 1
+
+
+async def restart(address, rng):
+    while True:
+        async with running("anew", address):
+            await asyncio.sleep(rng.uniform(3, 15))
+        await asyncio.sleep(rng.uniform(0, 1.5))
+
+
+async def main(minutes="10"):
+    logging.getLogger("anew").setLevel(logging.ERROR)
+    address, outcomes, samples, process = free_address(), Counter(), [], psutil.Process()
+    asyncio.get_running_loop().set_exception_handler(
+        lambda _, context: outcomes.update(
+            [f"FAULT: {context['message']:.60} {context.get('exception')!r:.80}"]
+        )
+    )
+
+    def connect(**options):
+        return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS, **options)
+
+    hedged = {"/bench/rough_echo": retrying(hedge_after=0.01)}
+    channels = [wrap_channel(connect(), policy) for policy in POLICIES]
+    channels += [
+        wrap_channel(connect(), methods=hedged, buffer_limit=40),
+        connect(interceptors=client_interceptors(POLICIES[0])),
+    ]
+    server = asyncio.create_task(restart(address, random.Random(0)))
+    for period in range(10):  # Between periods every call has ended, so whatever remains has leaked.
+        until = time.monotonic() + float(minutes) * 6
+        await asyncio.gather(
+            *(worker(channels, random.Random(period * 100 + n), until, outcomes) for n in range(40))
+        )
+        await asyncio.sleep(0.3)
+        gc.collect()
+        samples.append((len(asyncio.all_tasks()), process.num_fds(), process.memory_info().rss / 1e6))
+        print(f"{outcomes.total():9,} calls; %d tasks, %d descriptors, %.1f MB" % samples[-1], flush=True)
+    server.cancel()
+    await asyncio.gather(server, *(channel.close() for channel in channels), return_exceptions=True)
+    for name, before, after, slack in zip(
+        ("tasks", "descriptors", "memory"), samples[1], samples[-1], (0, 6, 10), strict=True
+    ):
+        if after > before + slack:
+            outcomes[f"FAULT: {name} grew"] += 1
+    for outcome, count in outcomes.most_common():
+        print(f"{count:9,} {outcome}")
+    return any(outcome.startswith("FAULT") for outcome in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main(*sys.argv[1:])))

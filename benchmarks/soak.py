@@ -1,4 +1,8 @@
-"""Mixed RPCs under random aborts, cancellations, deadlines and server restarts. Takes minutes (default 10)."""
+"""Mixed RPCs under random aborts, cancellations, deadlines and server restarts.
+
+Arguments: the minutes to run (10), and `bare` for a control run without anew's channels. Memory is
+judged by Python's allocated blocks, because the process also grows in the control run.
+"""
 
 import asyncio
 import gc
@@ -24,13 +28,15 @@ async def exchange(channel, rng):
     """One RPC of a random shape and style. Whatever arrives must be what was sent."""
     words = [b"%d" % rng.getrandbits(60) for _ in range(rng.randrange(8))]
     options = {"metadata": [("trouble", "0.1")], "timeout": rng.choice([None, None, 0.02, 1])}
+    # With any interceptor, grpcio's own write() and read() can miss a cancellation. See docs/grpc.md.
+    intercepted = type(channel).__module__.startswith("grpc.")
     shape = rng.choice(["echo", "split", "join", "chat"])
     if shape in ("echo", "split"):
         make = channel.unary_unary if shape == "echo" else channel.unary_stream
         call = make(f"/bench/rough_{shape}")(b" ".join(words), **options)
     else:
         method = (channel.stream_unary if shape == "join" else channel.stream_stream)(f"/bench/rough_{shape}")
-        if rng.random() < 0.5:
+        if rng.random() < 0.5 or intercepted:
             call = method(iter(list(words)), **options)
         else:
             call = method(**options)
@@ -38,12 +44,16 @@ async def exchange(channel, rng):
                 for word in words:
                     await call.write(word)
                 await call.done_writing()
-    if shape in ("echo", "join"):
-        assert (await call).split() == words
-    else:
-        async for word in call:
-            assert word == words.pop(0)
-        assert not words
+    try:
+        if shape in ("echo", "join"):
+            assert (await call).split() == words
+        else:
+            async for word in call:
+                assert word == words.pop(0)
+            assert not words
+    finally:
+        if intercepted:
+            call.cancel()
 
 
 async def worker(channels, rng, until, outcomes):
@@ -88,7 +98,7 @@ async def restart(address, rng):
         await asyncio.sleep(rng.uniform(0, 1.5))
 
 
-async def main(minutes="10"):
+async def main(minutes="10", control=""):
     logging.getLogger("anew").setLevel(logging.ERROR)
     address, outcomes, samples, process = free_address(), Counter(), [], psutil.Process()
     asyncio.get_running_loop().set_exception_handler(
@@ -106,6 +116,8 @@ async def main(minutes="10"):
         wrap_channel(connect(), methods=hedged, buffer_limit=40),
         connect(interceptors=client_interceptors(POLICIES[0])),
     ]
+    if control:
+        channels = [connect()]
     server = asyncio.create_task(restart(address, random.Random(0)))
     for period in range(10):  # Between periods every call has ended, so whatever remains has leaked.
         until = time.monotonic() + float(minutes) * 6
@@ -114,12 +126,13 @@ async def main(minutes="10"):
         )
         await asyncio.sleep(0.3)
         gc.collect()
-        samples.append((len(asyncio.all_tasks()), process.num_fds(), process.memory_info().rss / 1e6))
-        print(f"{outcomes.total():9,} calls; %d tasks, %d descriptors, %.1f MB" % samples[-1], flush=True)
+        samples.append((len(asyncio.all_tasks()), process.num_fds(), sys.getallocatedblocks()))
+        print(f"{outcomes.total():9,} calls; %d tasks, %d descriptors, %d blocks; " % samples[-1], end="")
+        print(f"{process.memory_info().rss / 1e6:.1f} MB resident", flush=True)
     server.cancel()
     await asyncio.gather(server, *(channel.close() for channel in channels), return_exceptions=True)
     for name, before, after, slack in zip(
-        ("tasks", "descriptors", "memory"), samples[1], samples[-1], (0, 6, 10), strict=True
+        ("tasks", "descriptors", "memory"), samples[1], samples[-1], (0, 6, 2000), strict=True
     ):
         if after > before + slack:
             outcomes[f"FAULT: {name} grew"] += 1

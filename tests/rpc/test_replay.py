@@ -193,3 +193,35 @@ async def test_an_iterators_error_reaches_a_reader_that_is_waiting(serve, via):
     with pytest.raises(OSError, match="disk"):
         async for note in (await serve()).stub(via).Chat(broken()):
             seen.append(note)
+
+
+@vias
+@pytest.mark.parametrize("shape", ["Put", "Chat"])
+async def test_an_rpc_that_ends_with_its_requests_is_not_taken_for_a_cancellation(serve, via, shape):
+    server = await serve()
+    server.address = free_address()
+    options = {} if via == "interceptors" else {"reconnect_timeout": 0}
+    method = getattr(server.stub(via, **options), shape)
+    for _ in range(30):
+        assert (await failure(method(iter([])))).code() is StatusCode.UNAVAILABLE
+
+
+async def test_cancelling_after_a_failed_write_leaves_no_rpc_behind(serve):
+    async def early(requests, context):
+        for note in numbered(5):
+            yield note
+
+    def native_tasks():
+        return [
+            task for task in asyncio.all_tasks() if "_AioCall" in getattr(task.get_coro(), "__qualname__", "")
+        ]
+
+    stub = (await serve(Chat=early)).stub()
+    for _ in range(30):
+        call = stub.Chat()
+        writing = asyncio.create_task(write_all(call, (Note() for _ in range(10**6))))
+        while not (writing.done() or (call._call.native and call._call.native.done())):
+            await asyncio.sleep(0)
+        call.cancel()
+        await asyncio.gather(writing, return_exceptions=True)
+    await eventually(lambda: not native_tasks(), 2)

@@ -4,10 +4,16 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
+
+if TYPE_CHECKING:
+    from anew.grpc.replay import Feed
+
+LOCALLY_CANCELLED = "Locally cancelled by application!"
+_CLOSE_FAILED = "the RPC ended before the end of its requests could be sent"
 
 
 def make_status(code: StatusCode, details: str) -> AioRpcError:
@@ -40,8 +46,9 @@ def snapshot(call: Any) -> AioRpcError:
 class Attempt:
     """A native call. `held` has responses that were read from it; `stream` has the rest."""
 
-    def __init__(self, call: Any) -> None:
+    def __init__(self, call: Any, feed: "Feed | None") -> None:
         self.call = call
+        self._feed = feed
         self.held: deque[Any] = deque()
         self.stream: AsyncIterator[Any] | None = None
         self.reading = False
@@ -58,7 +65,25 @@ class Attempt:
         # real one arrives (grpc/grpc#36066). So the first real status is kept.
         if self._status is None or _is_false(self._status):
             self._status = snapshot(self.call)
+            if self._feed and self._feed.closing and self._status.details() == LOCALLY_CANCELLED:
+                self._status = make_status(StatusCode.UNAVAILABLE, _CLOSE_FAILED)
         self._ended.set()
+
+    def cancel(self) -> None:
+        self.call.cancel()
+        if self._status is not None and _is_false(self._status) and hasattr(self.call, "_cython_call"):
+            # grpcio takes the call for done and ignores cancel(), yet unread responses keep it alive.
+            self.call._cython_call.cancel(LOCALLY_CANCELLED)
+
+    def cancelled_itself(self) -> bool:
+        """Whether the CancelledError in hand is grpcio's, and not the task's.
+
+        If the RPC ends just as its request iterator does, grpcio cancels the call and drops its status.
+        """
+        task = asyncio.current_task()
+        return bool(
+            self._status and self._status.details() == _CLOSE_FAILED and task and not task.cancelling()
+        )
 
     async def first_response(self, streaming: bool) -> None:
         """Read until the first response or a clean end. Raises the call's real error."""
@@ -73,6 +98,9 @@ class Attempt:
             pass
         except AioRpcError as error:
             self.error = error
+        except asyncio.CancelledError:
+            if not self.cancelled_itself():
+                raise
         self.stream = None
         status = await self.status()
         if status.code() is not StatusCode.OK:

@@ -13,7 +13,7 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata, UsageError
 
 from anew.errors.hints import PUSHBACK_KEY
-from anew.grpc.attempt import Attempt, make_status, peek
+from anew.grpc.attempt import LOCALLY_CANCELLED, Attempt, make_status, peek
 from anew.grpc.messages import Keeper
 from anew.grpc.replay import Feed, Requests
 from anew.grpc.routes import Route
@@ -242,6 +242,7 @@ class LogicalCall:
         began, limit = clock.now(), self._limit()
         feed = Feed() if requests and not method.keeper.direct else None
         helpers: list[asyncio.Task[None]] = []
+        attempt = None
         try:
             run.admit()
             if native is None and limit <= began:
@@ -257,7 +258,7 @@ class LogicalCall:
                 if isinstance(native, CoroutineType | asyncio.Future):
                     native = await native
                 self.native = native
-                attempt = Attempt(native)
+                attempt = Attempt(native, feed)
                 if requests and not feed:
                     helpers.append(self._spawn(requests.replay(native), vital=False))
                 if requests:
@@ -266,7 +267,7 @@ class LogicalCall:
                     helpers.append(self._spawn(self._watch_headers(native), vital=False))
                 await attempt.first_response(method.streams_responses)
         except BaseException as error:
-            self._release(native, feed, helpers)
+            self._release(attempt, feed, helpers)
             if not isinstance(error, Exception):
                 run.abandon()
                 raise
@@ -276,7 +277,7 @@ class LogicalCall:
             raise failure from None
         finally:
             self._timer = None
-        self.callbacks = (lambda: self._release(native, feed, helpers), *self.callbacks)
+        self.callbacks = (lambda: self._release(attempt, feed, helpers), *self.callbacks)
         return attempt
 
     def _classify(self, run: RpcRun, error: Exception, began: float, limit: float) -> Exception:
@@ -298,15 +299,17 @@ class LogicalCall:
             run.stop = run.stop or Reason.COMMITTED
         return error
 
-    def _release(self, native: Any, feed: Feed | None, helpers: "list[asyncio.Task[None]]") -> None:
+    def _release(
+        self, attempt: Attempt | None, feed: Feed | None, helpers: "list[asyncio.Task[None]]"
+    ) -> None:
         if self.requests:
             self.requests.sink = None
         for task in helpers:
             task.cancel()
-        if native is not None and type(native) is not CoroutineType:
-            native.cancel()
         if feed:
             feed.end()
+        if attempt:
+            attempt.cancel()
 
     async def _watch_connection(self, native: Any) -> None:
         with suppress(Exception):  # The driver sees the same error.
@@ -354,7 +357,7 @@ class LogicalCall:
         if self.status is not None:
             return False
         self.error = asyncio.CancelledError()
-        self._finish(make_status(StatusCode.CANCELLED, "Locally cancelled by application!"))
+        self._finish(make_status(StatusCode.CANCELLED, LOCALLY_CANCELLED))
         return True
 
     def interrupt(self, cancellation: asyncio.CancelledError) -> None:

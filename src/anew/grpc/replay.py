@@ -107,14 +107,16 @@ class Feed:
         self._next: asyncio.Future[Any] = self._loop.create_future()
         self._sent: asyncio.Future[bool] | None = None
         self._ended = False
+        self.closing = False  # From when grpcio is given the end of the requests, until we end the attempt.
 
     async def requests(self) -> AsyncIterator[Any]:
-        while (request := await self._next) is not self:
-            if self._ended:
-                raise asyncio.CancelledError
+        while (request := await self._next) is not self and not self._ended:
             self._next = self._loop.create_future()
             yield request
             self._settle(True)
+        if self._ended:
+            raise asyncio.CancelledError
+        self.closing = True
 
     async def wait_for_connection(self) -> None:
         """Writes wait in the feed, so it is ready at once."""
@@ -130,7 +132,7 @@ class Feed:
 
     def end(self) -> None:
         """The attempt is over. Its reader is cancelled: an end of input would pass for a whole stream."""
-        self._ended = True
+        self._ended, self.closing = True, False
         self._next.cancel()
         self._settle(False)
 

@@ -118,9 +118,10 @@ class _StreamResponse(_View):
                     except (StopAsyncIteration, AioRpcError):  # The driver has the real status.
                         attempt.stream = None
                     except asyncio.CancelledError:
-                        # The request iterator failed, and we cancelled the attempt under this reader.
+                        # If the request iterator fails, we cancel the attempt under this reader.
                         task = asyncio.current_task()
-                        if not isinstance(call.error, Exception) or (task and task.cancelling()):
+                        ours = isinstance(call.error, Exception) and task and not task.cancelling()
+                        if not (ours or attempt.cancelled_itself()):
                             raise
                     finally:
                         attempt.reading = False

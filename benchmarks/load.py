@@ -1,4 +1,4 @@
-"""Blips, outages and slow tails, on the real clock. Draws docs/load.png, and takes about eight minutes."""
+"""Blips, outages and slow tails, on the real clock. Draws docs/load.png, and takes about ten minutes."""
 
 import asyncio
 import json
@@ -211,11 +211,9 @@ async def main():
                 for n in IN_PROCESS + OVER_GRPC
                 if not scenario.hedge_after or "anew" in n or "no retries" in n
             ]
-            local = [name for name in names if name in IN_PROCESS and scenario.interval]
-            together = await asyncio.gather(*(run(scenario, name, address) for name in local))
-            outcomes = everything[scenario.name] = dict(zip(local, together, strict=True))
-            for name in names[len(local) :]:
-                outcomes[name] = await run(scenario, name, address)
+            outcomes = everything[scenario.name] = {
+                name: await run(scenario, name, address) for name in names
+            }
             report(scenario, outcomes)
         report(LONE, {name: await task for name, task in lone.items()})
     await layers()

@@ -89,9 +89,8 @@ async def streams(connect):
         "wrap_channel": wrap_channel(connect()),
         "interceptors": connect(interceptors=client_interceptors()),
     }
-    print(
-        f"\n{'Messages a second on a committed stream':44}{'bare':>8}{'bare again':>15}{'wrap_channel':>15}{'interceptors':>15}"
-    )
+    print(f"\n{'Messages a second on a committed stream':44}{'bare':>8}", end="")
+    print("".join(f"{name:>15}" for name in ("bare again", "wrap_channel", "interceptors")))
     worst = 9
     for size, count, rounds in [(10, 500, 60), (4_000_000, 20, 30)]:
         for shape in (download, upload, upload_by_write, chat):
@@ -105,9 +104,8 @@ async def streams(connect):
                 for name in ("noise", "wrap_channel", "interceptors")
             )
             rate, worst = count / statistics.median(samples["bare"]), min(worst, wrapped)
-            print(
-                f"  {f'{shape.__name__}, {size:,} B':42}{rate:8,.0f}{noise:14.2f}x{wrapped:14.2f}x{intercepted:14.2f}x"
-            )
+            label = f"{shape.__name__}, {size:,} B"
+            print(f"  {label:42}{rate:8,.0f}{noise:14.2f}x{wrapped:14.2f}x{intercepted:14.2f}x")
     verdict("slowest wrap_channel / bare", worst, 0.95, at_least=True)
 
 

@@ -29,7 +29,7 @@ async def interleave(batches, rounds, clock=time.perf_counter):
 
 
 def added(samples, base, count):
-    """The median over rounds of what each batch took beyond `base` in that round, for one of `count` calls."""
+    """The median of what each batch took beyond `base` in the same round, for one of `count` calls."""
     return {
         name: statistics.median(ours - theirs for ours, theirs in zip(times, samples[base], strict=True))
         / count
@@ -54,6 +54,5 @@ def table(title, values, unit="ns", scale=1e9):
 
 def verdict(label, ratio, target, at_least=False):
     met = ratio >= target if at_least else ratio <= target
-    print(
-        f"  => {label}: {ratio:.2f} (target {'at least' if at_least else 'at most'} {target}: {'met' if met else 'MISSED'})"
-    )
+    bound = "at least" if at_least else "at most"
+    print(f"  => {label}: {ratio:.2f} (target {bound} {target}: {'met' if met else 'MISSED'})")

@@ -13,7 +13,7 @@ import anew.otel
 from anew import RetryableError, retrying
 from anew.testing import Fault, instant
 from tests.support.flaky import Flaky
-from tests.support.service import SHAPES, finish, start
+from tests.support.service import SHAPES, Note, finish, start
 
 
 class Telemetry:
@@ -61,7 +61,7 @@ async def test_attribute_values_are_bounded():
 @pytest.mark.parametrize("shape", SHAPES)
 async def test_beside_opentelemetrys_own_interceptors(serve, via, place, shape):
     server, telemetry = await serve(), Telemetry()
-    server.fail("UNAVAILABLE", Fault("UNAVAILABLE", after=99 if shape == "Put" else 0))
+    server.fail("UNAVAILABLE", Fault("UNAVAILABLE", after=2 if shape == "Put" else 0))
     theirs = {place: aio_client_interceptors(tracer_provider=telemetry.tracing)}
     stub = server.stub(via, retrying(wait=0, hooks=telemetry.hook), **theirs)
     with telemetry.tracing.get_tracer("test").start_as_current_span("request"):
@@ -72,6 +72,15 @@ async def test_beside_opentelemetrys_own_interceptors(serve, via, place, shape):
         assert events == ["anew.retry", "anew.retry", "anew.recovered"]
     assert telemetry.points()["anew.retries"][0].attributes["error.type"] == "UNAVAILABLE"
     assert server.calls == 3 and all("traceparent" in metadata for metadata in server.metadata)
+
+
+@pytest.mark.parametrize("via", ["wrapper", "interceptors"])
+async def test_their_interceptor_does_not_hide_a_fast_writers_status(serve, via):
+    server = await serve()
+    stub = server.stub(via, inner=aio_client_interceptors(tracer_provider=TracerProvider()))
+    for attempt in range(100):
+        server.fail(Fault("NOT_FOUND", after=attempt % 3))
+        assert (await stub.Put(Note() for _ in range(10**6)).code()).name == "NOT_FOUND"
 
 
 def test_without_the_extra_the_import_says_what_to_install():

@@ -1,4 +1,4 @@
-"""Checked by mypy and pyright, not run. An ignore that is not needed is an error, so each marks a real one."""
+"""Checked by mypy and pyright, not run. A needless ignore is an error, so each marks a real one."""
 
 # pyright: reportUnnecessaryTypeIgnoreComment=true
 

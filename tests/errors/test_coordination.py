@@ -156,6 +156,13 @@ def test_recorded_jax_errors(record):
     ("code", "payloads", "origin", "retryable"),
     [
         (14, {}, None, True),
+        # What TensorFlow's coordination client raised for a StatusError sent by server_interceptor().
+        (
+            9,
+            {b"x/y": b"\xff", KEY.encode(): b'\x18\x01"\n\n\x06worker\x10\x07'},
+            CoordinationPayload("worker", 7, True),
+            False,
+        ),
         (10, {KEY.encode(): b""}, CoordinationPayload(), False),
         (
             9,

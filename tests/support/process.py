@@ -7,7 +7,7 @@ from pathlib import Path
 
 @asynccontextmanager
 async def running(*command, announces=True):
-    """Run a process until the block ends, then kill it. One that `announces` prints a line when it is ready."""
+    """Run a process, and kill it when the block ends. One that `announces` prints a line once ready."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
             if announces:

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
 
 if TYPE_CHECKING:
-    from anew.grpc.replay import Feed
+    from anew.grpc.feed import Feed
 
 LOCALLY_CANCELLED = "Locally cancelled by application!"
 _CLOSE_FAILED = "the RPC ended before the end of its requests could be sent"
@@ -65,6 +65,8 @@ class Attempt:
         # real one arrives (grpc/grpc#36066). So the first real status is kept.
         if self._status is None or _is_false(self._status):
             self._status = snapshot(self.call)
+            if self._feed and self._feed.status and _is_false(self._status):
+                self._status = self._feed.status
             if self._feed and self._feed.closing and self._status.details() == LOCALLY_CANCELLED:
                 self._status = make_status(StatusCode.UNAVAILABLE, _CLOSE_FAILED)
         self._ended.set()

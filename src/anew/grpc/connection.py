@@ -4,6 +4,7 @@ import asyncio
 
 import grpc
 
+from anew.retry.events import logger
 from anew.retry.runtime import Signal
 
 # By default gRPC waits a second before it reconnects, and up to two minutes later on.
@@ -31,11 +32,12 @@ class Connection:
     def is_down(self) -> bool:
         return self._channel.get_state() not in _SETTLED
 
-    async def wait(self, seconds: float) -> bool:
+    async def wait(self, seconds: float, method: str) -> bool:
         """Whether the channel connected, or was closed, in time."""
         signal = Signal()
         self._waiters.add(signal)
         if self._watch is None or self._watch.done():
+            logger.warning("%s: the channel has no connection; calls are waiting for one", method)
             self._watch = asyncio.create_task(self._poll())
         try:
             return await signal.wait(max(0.0, seconds))

@@ -1,7 +1,7 @@
 """A call's request stream, kept so that each attempt gets all of it, in order."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -97,45 +97,3 @@ def _raise_if_ours(error: BaseException) -> None:
     """grpcio also raises CancelledError at a writer whose attempt was cancelled, from the failed write."""
     if isinstance(error, asyncio.CancelledError) and not isinstance(error.__context__, InternalError):
         raise error
-
-
-class Feed:
-    """Takes writes for an attempt behind interceptors, some of which deadlock unless given an iterator."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._next: asyncio.Future[Any] = self._loop.create_future()
-        self._sent: asyncio.Future[bool] | None = None
-        self._ended = False
-        self.closing = False  # From when grpcio is given the end of the requests, until we end the attempt.
-
-    async def requests(self) -> AsyncIterator[Any]:
-        while (request := await self._next) is not self and not self._ended:
-            self._next = self._loop.create_future()
-            yield request
-            self._settle(True)
-        if self._ended:
-            raise asyncio.CancelledError
-        self.closing = True
-
-    async def wait_for_connection(self) -> None:
-        """Writes wait in the feed, so it is ready at once."""
-
-    async def write(self, request: Any) -> None:
-        self._next.set_result(request)  # InvalidStateError once the feed has ended.
-        self._sent = self._loop.create_future()
-        if not await self._sent:
-            raise asyncio.InvalidStateError
-
-    async def done_writing(self) -> None:
-        self._next.set_result(self)
-
-    def end(self) -> None:
-        """The attempt is over. Its reader is cancelled: an end of input would pass for a whole stream."""
-        self._ended, self.closing = True, False
-        self._next.cancel()
-        self._settle(False)
-
-    def _settle(self, sent: bool) -> None:
-        if self._sent is not None and not self._sent.done():
-            self._sent.set_result(sent)

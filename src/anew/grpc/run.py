@@ -33,7 +33,8 @@ class RpcRun(Run):
         assert self._connection
         began = clock.now()
         # Stops short of the deadline, so that the caller gets the real error and not a timeout.
-        connected = await self._connection.wait(min(self._patience, self.limit() - 2 * INSTANT - began))
+        seconds = min(self._patience, self.limit() - 2 * INSTANT - began)
+        connected = await self._connection.wait(seconds, self.operation.name)
         self._patience -= clock.now() - began
         if not connected:
             return False, Reason.CONNECTION

@@ -39,7 +39,7 @@ def parse(config: ServiceConfig) -> tuple[dict[str, MethodConfig], Throttle | No
             config = json.loads(config.removeprefix("\ufeff") if isinstance(config, str) else config)
         except (ValueError, RecursionError) as error:
             raise ValueError(
-                f"service_config: $ is not JSON ({error}); pass the text, not a file name"
+                f"service_config: $ is not JSON ({error}); it must be the JSON itself, not a file name"
             ) from None
     elif not isinstance(config, Mapping):
         raise TypeError(f"service_config must be JSON text, bytes or a mapping, not {type(config).__name__}")

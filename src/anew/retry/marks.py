@@ -16,7 +16,7 @@ _PREFIX = "anew: "
 _WHY = {
     Reason.ATTEMPTS: "no attempts were left",
     Reason.SCHEDULE: "the wait generator ended",
-    Reason.DEADLINE: "the next wait would have passed the deadline (60 s for a server's hint, if there is none)",
+    Reason.DEADLINE: "the next wait would have passed the deadline, or 60 s for a hint without one",
     Reason.TIMEOUT: "the timeout expired",
     Reason.NOT_RETRYABLE: "this error is not one that `on` accepts",
     Reason.REFUSED: "the server asked not to be retried",
@@ -25,7 +25,7 @@ _WHY = {
     Reason.BUDGET: "so many calls are failing that the retry budget held this one back",
     Reason.BREAKER: "the breaker is open",
     Reason.CONNECTION: "the channel did not connect in time",
-    Reason.COMMITTED: "the stream had begun, and a retry could repeat or lose items; policy.stream() can resume one",
+    Reason.COMMITTED: "the call had committed, so a retry could repeat or lose items; see policy.stream()",
     Reason.SPENT_INPUT: "an iterator or file among the arguments may be half spent; make it inside the call",
     Reason.CALLBACK: "the `on`, `wait` or `jitter` function failed; the `anew` log has its error",
     Reason.CANCELLED: "the task was cancelled",
@@ -42,7 +42,7 @@ def set_note(error: BaseException, text: str) -> None:
 def explain(operation: str, attempts: int, elapsed: float, reason: Reason, earlier: Sequence[str]) -> str:
     count = f"{attempts} attempt{'' if attempts == 1 else 's'}"
     text = f"gave up on {operation} after {count} in {elapsed:.2f} s: {_WHY[reason]}."
-    return f"{text} Earlier errors include: {'; '.join(earlier)}" if earlier else text
+    return f"{text} Earlier errors include: {'; '.join(earlier)}." if earlier else text
 
 
 def mark_send_once(error: BaseException, now: float) -> None:

@@ -1,6 +1,7 @@
 """Every other interface without gRPC, beside its nearest peer or a hand-written loop."""
 
 import asyncio
+import gc
 import logging
 import time
 from functools import partial
@@ -151,6 +152,8 @@ async def concurrency():
     for name, decorate in contenders.items():
         call, cost = decorate(fails_once), {}
         for count in (1, 10, 100, 1000, 10_000, 100_000):
+            await asyncio.sleep(0.01)  # Lets go of the last round's tasks.
+            gc.collect()
             repeats, began, failed = 10 if count < 10_000 else 1, time.process_time(), 0
             for _ in range(repeats):
                 failed += sum(

@@ -44,16 +44,27 @@ def quiet(caplog):
 
 
 @pytest.mark.parametrize(
-    ("count", "takes", "blip"), [(1000, 0.005, 0.2), (10_000, 0.05, 0.2), (1000, 0.005, 0.5)]
+    ("count", "takes", "blip"),
+    [(1000, 0.005, 0.2), (10_000, 0.05, 0.2), (1000, 0.005, 0.5)],
 )
 def test_a_blip_fails_nobody(count, takes, blip):
     success, load, _ = simulate(count, 0, lambda: now() < blip, lambda: takes)
     assert success >= 0.999 and load < 2.2
 
 
+def test_a_long_queue_drains_even_after_its_schedule_has_ended():
+    """Failures are quick and successes slow, so the doublings take longer than the schedule."""
+    assert simulate(3000, 0, lambda: now() < 0.2, lambda: 0.005 if now() < 0.2 else 0.2)[0] >= 0.999
+
+
 def test_an_outage_is_not_multiplied_and_fails_no_later_than_without_a_budget():
     success, load, latencies = simulate(5000, 0.001, lambda: True)
     assert success == 0 and load <= 1.05 and latencies[-1] <= 1.5 * 1.2 + 5 * 0.005
+
+
+def test_a_service_that_mostly_fails_keeps_nobody_queueing():
+    _, load, latencies = simulate(5000, 0.001, lambda r=random.Random(1): r.random() < 0.8)
+    assert load < 1.2 and latencies[-1] < 3
 
 
 def test_random_failures_are_retried():

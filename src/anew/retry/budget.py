@@ -20,12 +20,13 @@ class Budget:
     successes release the rest.
     """
 
-    __slots__ = ("_lock", "_queue", "_tokens", "_updated", "successes")
+    __slots__ = ("_lock", "_queue", "_tokens", "_updated", "successes", "trend")
     queues = True
 
     def __init__(self) -> None:
         # First tries count here without the lock. A count lost to a race is a tenth of a token.
         self.successes = 0
+        self.trend = 0  # Retries that succeeded, less those that failed.
         self._tokens = _CAPACITY
         self._updated = 0.0
         self._lock = threading.Lock()
@@ -51,6 +52,7 @@ class Budget:
     def refund(self) -> None:
         """A retry that took a token has succeeded."""
         with self._lock:
+            self.trend += 1
             self._tokens += _REFUND
             if self._queue:
                 self._release()

@@ -97,7 +97,7 @@ async def main() -> int:
                 result = await outcome(call(channel, method))
                 print(f"  {label + ':':14}{result}  [RPCs: {faults.calls[method]}]")
             wrong += result != expected
-    await server.stop(None)
+    await server.stop(1)
     return wrong
 
 

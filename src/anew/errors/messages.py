@@ -42,6 +42,7 @@ def load_messages() -> SimpleNamespace:
         Xla=define("Xla", is_reported_error=reported, task=(4, "int32")),
         Barrier=define("Barrier", barrier_id=(1, "string"), counter=(2, "int64")),
         PayloadMap=define("PayloadMap", repeated=True, entries=(1, entry)),
+        parts=(source, entry),  # protobuf 4.22 crashes on a field whose class has been collected.
         RpcStatus=Status,
         ErrorInfo=ErrorInfo,
         RetryInfo=RetryInfo,

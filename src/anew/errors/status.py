@@ -49,6 +49,11 @@ class Status:
         vars(self).update(code=parse_code(code), message=message, payloads=payloads)
 
 
+def reduce_without_init(error: BaseException) -> tuple[object, ...]:
+    """A `__reduce__` that skips `__init__`, so that any subclass pickles and copies."""
+    return Exception.__new__, (type(error),), {**vars(error), "args": error.args}
+
+
 class StatusError(Exception):
     """An error with a `Status`, which `server_interceptor()` sends to the client whole."""
 
@@ -63,6 +68,4 @@ class StatusError(Exception):
     def __str__(self) -> str:
         return f"{self.status.code.name}: {self.status.message}".removesuffix(": ")
 
-    def __reduce__(self) -> tuple[object, ...]:
-        # Skips __init__, so that a subclass with other arguments still pickles and copies.
-        return Exception.__new__, (type(self),), {**vars(self), "args": self.args}
+    __reduce__ = reduce_without_init

@@ -225,8 +225,10 @@ class LogicalCall:
             if self.method.route.send_once:
                 mark_send_once(error, clock.now())
             self.error, self._traceback = error, error.__traceback__
-            is_rpc = isinstance(error, AioRpcError)
-            self.finish(error if is_rpc else make_status(StatusCode.CANCELLED, type(error).__name__))  # type: ignore[arg-type]
+            if isinstance(error, AioRpcError):
+                self.finish(error)
+            else:
+                self.finish(make_status(StatusCode.CANCELLED, type(error).__name__))
 
     def finish(self, status: AioRpcError) -> None:
         self.status = status

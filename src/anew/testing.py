@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from anew.grpc.faults import Fault, inject_faults
+from anew.grpc.server.faults import Fault, inject_faults
 from anew.retry import clock
 from anew.retry.breaker import all_breakers
 

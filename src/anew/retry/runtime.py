@@ -176,3 +176,13 @@ class Tasks:
             self._group.cancel_scope.cancel()
         # The group is not told of the block's exception, which it would wrap in an exception group.
         await self._group.__aexit__(None, None, None)
+
+
+class Runtime:
+    """How a call waits: on asyncio, on trio, or by blocking its thread."""
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return asyncio.sleep(seconds)
+
+    def signal(self) -> Signal:
+        return Signal()

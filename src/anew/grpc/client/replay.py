@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from grpc.aio import AioRpcError, InternalError
 
-from anew.grpc.messages import Keeper
+from anew.grpc.client.messages import Keeper
 
 if TYPE_CHECKING:
-    from anew.grpc.call import LogicalCall
+    from anew.grpc.client.call import LogicalCall
 
 # What writing raises when the attempt has ended.
 _ENDED = (AioRpcError, InternalError, asyncio.InvalidStateError)

@@ -8,8 +8,8 @@ from typing import Any, Self
 import grpc
 from grpc.aio import EOF, AioRpcError, Metadata, UsageError
 
-from anew.grpc.attempt import snapshot
-from anew.grpc.call import FIRST_TRY_OK, LogicalCall
+from anew.grpc.client.attempt import snapshot
+from anew.grpc.client.call import FIRST_TRY_OK, LogicalCall
 
 _MIXED_STYLES = "The iterator and read/write APIs may not be mixed on a single RPC."
 

@@ -11,11 +11,11 @@ from typing import Any
 from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata, UsageError
 
-from anew.grpc.attempt import LOCALLY_CANCELLED, Attempt, make_status, peek
-from anew.grpc.driver import drive
-from anew.grpc.messages import Keeper
-from anew.grpc.replay import Requests
-from anew.grpc.routes import Route
+from anew.grpc.client.attempt import LOCALLY_CANCELLED, Attempt, make_status, peek
+from anew.grpc.client.driver import drive
+from anew.grpc.client.messages import Keeper
+from anew.grpc.client.replay import Requests
+from anew.grpc.client.routes import Route
 from anew.retry import clock
 from anew.retry.events import logger
 from anew.retry.marks import mark_send_once

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import grpc
 
-from anew.grpc import shapes
-from anew.grpc.call import LogicalCall, Method
-from anew.grpc.connection import Connection
-from anew.grpc.messages import Serializer, as_bytes, as_copies
-from anew.grpc.routes import BUFFER_LIMIT, Methods, Router
-from anew.grpc.service_config import ServiceConfig
+from anew.grpc.client import shapes
+from anew.grpc.client.call import LogicalCall, Method
+from anew.grpc.client.connection import Connection
+from anew.grpc.client.messages import Serializer, as_bytes, as_copies
+from anew.grpc.client.routes import BUFFER_LIMIT, Methods, Router
+from anew.grpc.client.service_config import ServiceConfig
 from anew.retry import checks
 from anew.retry.policy import Policy
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from anew.grpc.attempt import snapshot
+from anew.grpc.client.attempt import snapshot
 
 
 class Feed:

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
 
 if TYPE_CHECKING:
-    from anew.grpc.feed import Feed
+    from anew.grpc.client.feed import Feed
 
 LOCALLY_CANCELLED = "Locally cancelled by application!"
 _CLOSE_FAILED = "the RPC ended before the end of its requests could be sent"

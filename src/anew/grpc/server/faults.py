@@ -15,8 +15,8 @@ from grpc import StatusCode
 
 from anew.errors.hints import PUSHBACK_KEY
 from anew.errors.status import parse_code
-from anew.grpc.handlers import rebuild
-from anew.grpc.routes import method_key
+from anew.grpc.names import method_key
+from anew.grpc.server.handlers import rebuild
 from anew.retry import checks
 
 Code = StatusCode | int | str

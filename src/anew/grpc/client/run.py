@@ -2,7 +2,7 @@
 
 import grpc
 
-from anew.grpc.connection import Connection
+from anew.grpc.client.connection import Connection
 from anew.retry import clock
 from anew.retry.events import Reason
 from anew.retry.run import Run

@@ -5,11 +5,11 @@ from typing import Any
 
 import grpc
 
-from anew.grpc import shapes
-from anew.grpc.call import LogicalCall, Method
-from anew.grpc.messages import as_copies
-from anew.grpc.routes import BUFFER_LIMIT, Methods, Router
-from anew.grpc.service_config import ServiceConfig
+from anew.grpc.client import shapes
+from anew.grpc.client.call import LogicalCall, Method
+from anew.grpc.client.messages import as_copies
+from anew.grpc.client.routes import BUFFER_LIMIT, Methods, Router
+from anew.grpc.client.service_config import ServiceConfig
 from anew.retry.policy import Policy
 
 _COPIES = as_copies()

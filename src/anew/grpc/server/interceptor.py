@@ -8,8 +8,8 @@ from typing import Any
 
 import grpc
 
-from anew.grpc.handlers import rebuild
-from anew.grpc.replies import reply_to
+from anew.grpc.server.handlers import rebuild
+from anew.grpc.server.replies import reply_to
 from anew.retry import clock
 from anew.retry.scope import Scope
 

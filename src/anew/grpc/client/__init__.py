@@ -1,0 +1,1 @@
+"""The client side: channels and interceptors whose calls are retried."""

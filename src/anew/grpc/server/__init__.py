@@ -1,0 +1,1 @@
+"""The server side: statuses for exceptions, deadlines, and scripted faults."""

@@ -1,0 +1,1 @@
+"""The limits on load. Each is one file that implements `gate.Gate`."""

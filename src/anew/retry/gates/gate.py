@@ -1,0 +1,72 @@
+"""What every limit on load looks like to a run: it hears outcomes, admits retries and holds them."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from anew.retry.events import Reason
+from anew.retry.runtime import Runtime
+
+
+class Outcome(Enum):
+    """What became of an attempt or, for the last two, of the call."""
+
+    SUCCESS = auto()
+    ANSWER = auto()  # An error that `on` does not accept, which shows that the service answers.
+    FAILURE = auto()  # An ordinary error that `on` accepts.
+    OVERLOAD = auto()  # A timeout or a "slow down" that `on` accepts, or a cut by `attempt_timeout`.
+    HUNG = auto()  # A timeout that is not retried: the call's own, or one that `on` does not accept.
+    SLOW = auto()  # Still running after `hedge_after`. Gates are asked about this, and never hear it.
+    EXHAUSTED = auto()  # After its last failure: the call has used all of its attempts or its time.
+    ABANDONED = auto()  # The call has ended for another reason: cancelled, barred, or refused by a gate.
+
+
+class Admission(Enum):
+    YES = auto()
+    NO = auto()
+    LATER = auto()  # From `admit` only: the answer will come from `wait`.
+    SKIP = auto()  # From `wait` only: the call sits out this turn of its schedule, and asks at the next.
+
+
+class Call(Protocol):
+    """What a gate may read of a call. The object is hashable, and the same for all of its attempts."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def attempts(self) -> int: ...
+    @property
+    def runtime(self) -> Runtime: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """A retry that a gate holds. Times are on `clock.now()`, and infinite where there is no limit."""
+
+    after: Outcome
+    due: float  # When the schedule would make it.
+    took: float  # How long the failed attempt took, in seconds.
+    ends: float  # About when the call would end if every remaining attempt failed like the last.
+    deadline: float  # No wait may pass this.
+
+
+class Gate:
+    """A gate owns its state, and may be shared between threads and event loops.
+
+    The last thing that it hears of a call is SUCCESS, ANSWER, HUNG, EXHAUSTED or ABANDONED. From then
+    on it must hold no reference to the call.
+    """
+
+    __slots__ = ()
+    reason: Reason  # What events and notes say when this gate delays or ends a call.
+
+    def hear(self, call: Call, outcome: Outcome) -> None:
+        """Learn from an outcome."""
+
+    def admit(self, call: Call, after: Outcome, due: float) -> Admission:
+        """Whether another attempt may start at `due`. A hedge starts only on YES, and never waits."""
+        return Admission.YES
+
+    async def wait(self, call: Call, retry: Retry) -> Admission:
+        """Answer a LATER. The run asks once the retry is due, and on YES makes it at once."""
+        return Admission.YES

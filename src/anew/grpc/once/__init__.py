@@ -1,0 +1,1 @@
+"""Once-only RPCs: a key on every attempt, and a server that runs each key's handler at most once."""

@@ -13,6 +13,7 @@ from tests.support.service import Note, Stub
 
 PREDICATES = [
     is_retryable,
+    anew.is_transient,
     anew.is_grpc_retryable_error,
     anew.is_absl_status_retryable_error,
     anew.is_coordination_error,
@@ -74,7 +75,7 @@ class HostileStatus(Exception):
 )
 def test_strangers_have_no_status_and_no_predicate_raises(make):
     assert status_of(make()) is None
-    assert [predicate(make()) for predicate in PREDICATES] == [False] * 5
+    assert [predicate(make()) for predicate in PREDICATES] == [False] * 6
 
 
 def test_an_unknown_code_reads_as_unknown():

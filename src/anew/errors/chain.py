@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 
-def related(error: BaseException) -> Iterator[BaseException]:
+def related(error: BaseException, *, causes: bool = True, contexts: bool = True) -> Iterator[BaseException]:
     """`error`, its causes and contexts, and the members of any groups among them."""
     pending: list[BaseException | None] = [error]
     seen = set()
@@ -12,6 +12,6 @@ def related(error: BaseException) -> Iterator[BaseException]:
         if other is not None and id(other) not in seen:
             seen.add(id(other))
             yield other
-            pending += other.__cause__, other.__context__
+            pending += other.__cause__ if causes else None, other.__context__ if contexts else None
             if isinstance(other, BaseExceptionGroup):
                 pending += other.exceptions

@@ -49,6 +49,17 @@ class Status:
         vars(self).update(code=parse_code(code), message=message, payloads=payloads)
 
 
+def payload_key(status: Status, url: str) -> str | None:
+    """The URL under which `status` has a payload of the type `url`. Only the last segment names the type."""
+    if url in status.payloads:
+        return url
+    name = url.rpartition("/")[2]
+    for key in status.payloads:
+        if key.rpartition("/")[2] == name:
+            return key
+    return None
+
+
 def reduce_without_init(error: BaseException) -> tuple[object, ...]:
     """A `__reduce__` that skips `__init__`, so that any subclass pickles and copies."""
     return Exception.__new__, (type(error),), {**vars(error), "args": error.args}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from anew.errors.messages import load_messages
-from anew.errors.status import Status
+from anew.errors.status import Status, payload_key
 
 DETAILS_KEY = "grpc-status-details-bin"
 COORDINATION_ERROR_PAYLOAD_KEY = "type.googleapis.com/tensorflow.CoordinationServiceError"
@@ -44,14 +44,14 @@ def write_status(status: Status, room: int = TRAILER_LIMIT) -> tuple[str, bytes]
     Small payloads go first, the message takes what is left, and the coordination mark always stays.
     """
     messages = load_messages()
-    marked = COORDINATION_ERROR_PAYLOAD_KEY in status.payloads
-    copies = 2 if marked else 1  # Concatenated, both encodings are read by both kinds of client.
+    mark = payload_key(status, COORDINATION_ERROR_PAYLOAD_KEY)
+    copies = 2 if mark else 1  # Concatenated, both encodings are read by both kinds of client.
     room -= _FRAMING
 
     def cost(url: str, value: bytes) -> int:
         return copies * _base64_size(len(url.encode(errors="replace")) + len(value) + 9)
 
-    kept = {COORDINATION_ERROR_PAYLOAD_KEY: b""} if marked else {}
+    kept = {mark: b""} if mark else {}
     room -= sum(cost(*payload) for payload in kept.items())
     for url, value in sorted(status.payloads.items(), key=lambda item: (item[0] not in kept, cost(*item))):
         size = cost("" if url in kept else url, value)
@@ -65,7 +65,7 @@ def write_status(status: Status, room: int = TRAILER_LIMIT) -> tuple[str, bytes]
         if url in kept:
             key = url.encode(errors="replace")
             rich.details.add(type_url=key.decode(), value=kept[url])
-            if marked:
+            if mark:
                 plain.entries.add(key=key, value=kept[url])
     return rich.message, plain.SerializeToString() + rich.SerializeToString()
 

@@ -14,7 +14,8 @@ from tests.support.manual import PAGES, ROOT, code_blocks
 PUBLIC = {
     "anew": """Attempt BarrierPayload Breaker BreakerOpenError Budget COORDINATION_ERROR_PAYLOAD_KEY
         CoordinationPayload DebuggerCategory DebuggerError DebuggerErrorMsg DebuggerErrors Event EventKind
-        PayloadLayout Policy RetryableAbslStatusError RetryableError RetryableGRPCError Status StatusError
+        NotReadyError PayloadLayout Policy Reason add_hook caused_by
+        RetryableAbslStatusError RetryableError RetryableGRPCError Status StatusError
         barrier_payload coordination_payload debugger_error get_absl_status_retryable_error_codes
         get_grpc_retryable_error_codes has_retry_hint is_absl_status_retryable_error is_coordination_error
         is_grpc_retryable_error is_retryable is_transient

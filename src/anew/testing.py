@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from anew.grpc.server.faults import Fault, inject_faults
-from anew.retry import clock
-from anew.retry.breaker import all_breakers
+from anew.retry import clock, logs
+from anew.retry.gates.breaker import all_breakers
 
 __all__ = ["Fault", "inject_faults", "instant"]
 
@@ -17,15 +17,15 @@ def instant() -> Iterator[None]:
     Skipped waits still count towards deadlines, so a call gives up when it would have. Budgets are
     not consulted, and every breaker is closed on the way in and on the way out.
     """
-    _reset_breakers()
-    clock.instant += 1
+    _forget_failures()
     try:
-        yield
+        with clock.skipping_waits():
+            yield
     finally:
-        clock.instant -= 1
-        _reset_breakers()
+        _forget_failures()
 
 
-def _reset_breakers() -> None:
+def _forget_failures() -> None:
+    logs.start_afresh()
     for breaker in list(all_breakers):
         breaker.reset()

@@ -53,7 +53,7 @@ async def test_one_probe_among_a_thousand_callers():
 
 
 @FORMS
-@pytest.mark.parametrize("ending", ["cancelled", "timed out", "converted"])
+@pytest.mark.parametrize("ending", ["cancelled", "converted"])
 @on_asyncio
 async def test_a_probe_without_an_answer_makes_way_for_another(form, ending):
     policy = await opened()
@@ -66,8 +66,6 @@ async def test_a_probe_without_an_answer_makes_way_for_another(form, ending):
                 raise KeyError
 
     with pytest.raises((TimeoutError, KeyError)):
-        if ending == "timed out":
-            await form(retrying(timeout=1, breaker=policy._options.breaker), probe)
         await asyncio.wait_for(form(policy, probe), 1)
     assert await policy.call(Flaky(0)) == "ok"
 

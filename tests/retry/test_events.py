@@ -51,7 +51,7 @@ async def test_one_warning_line_a_retry_without_arguments_or_raw_text(caplog):
     assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
     record = caplog.records[1]
     line = record.getMessage()
-    assert line.isprintable() and len(line) < 500 and "secret" not in line and r"a\nERROR" in line
+    assert line.isprintable() and len(line) < 500 and "secret" not in line and "ERROR" not in line
     assert (record.anew_attempt, record.anew_kind, record.anew_operation) == (
         2,
         "retry",

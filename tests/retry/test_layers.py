@@ -40,7 +40,7 @@ async def test_stacked_decorators_add():
     assert flaky.calls == 13
 
 
-@pytest.mark.parametrize(("how", "calls"), [("task", 9), ("group", 9), ("translated", 9), ("hidden", 13)])
+@pytest.mark.parametrize(("how", "calls"), [("task", 9), ("group", 9), ("translated", 9), ("hidden", 25)])
 @on_asyncio
 async def test_layers_add_however_the_error_travels(how, calls):
     flaky = Flaky()

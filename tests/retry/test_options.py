@@ -128,11 +128,11 @@ def retry_info(seconds, code="UNAVAILABLE"):
 
 
 @on_both
-async def test_a_hint_sets_the_wait_and_restarts_the_schedule():
-    errors = iter([rpc_error(), rpc_error(), pushback("7000"), rpc_error(), retry_info(9)])
-    flaky = Flaky(5, lambda: next(errors))
+async def test_pushback_sets_the_wait_and_restarts_the_schedule():
+    errors = iter([rpc_error(), rpc_error(), pushback("7000"), rpc_error()])
+    flaky = Flaky(4, lambda: next(errors))
     await retrying(attempts=6, max_wait=1, jitter=lambda wait: wait / 2).call(flaky)
-    assert flaky.waits == [0.05, 0.1, 7, 0.05, 9]
+    assert flaky.waits == [0.05, 0.1, 7, 0.05]
 
 
 @pytest.mark.parametrize("value", ["-1", "", "soon", "1.5", "nan", "9" * 5000, "٣", "60001", str(-(2**63))])

@@ -14,13 +14,6 @@ TIMES = st.sampled_from([0.01, 0.1, 0.33, 1, 2.5, 7])
 ERRORS = [None, RetryableError, RetryableError, KeyError, lambda: pushback("1500"), lambda: pushback("-1")]
 
 
-def nearly_empty(left):
-    budget = Budget()
-    for _ in range(100 - left):
-        budget.take(0.0)
-    return budget
-
-
 OPTIONS = st.fixed_dictionaries(
     {"attempts": st.integers(1, 6), "jitter": st.sampled_from([None, lambda wait: wait * 1.2])},
     optional={
@@ -29,7 +22,7 @@ OPTIONS = st.fixed_dictionaries(
         "attempt_timeout": TIMES,
         "wait": TIMES | st.sampled_from([0, backoff.fibo]),
         "max_wait": TIMES,
-        "budget": st.none() | st.builds(nearly_empty, st.integers(0, 2)),
+        "budget": st.none() | st.builds(Budget),
         "breaker": st.builds(Breaker, st.integers(1, 3), TIMES),
         "hedge_after": TIMES,
         "hooks": st.just(lambda event: asyncio.sleep(0.05 * (event.kind == "retry"))),

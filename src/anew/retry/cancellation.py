@@ -1,46 +1,101 @@
-"""Telling a cancelled attempt from a failed one on asyncio, when both raise an ordinary exception."""
+"""Cancelling an attempt on time, and telling a cancelled attempt from a failed one."""
 
+import asyncio
 import sys
 from asyncio import CancelledError
+from contextvars import Context
+from traceback import walk_tb
+from typing import Any
 
 from anew.errors.chain import related
-from anew.retry.runtime import Task
+from anew.retry.runtime import Task, current_task
 
 # Before Python 3.13, a TaskGroup whose child fails after the block's body has ended cancels its
 # own task and never takes that back (python/cpython#116720).
 _TASK_GROUP_LEAKS = sys.version_info < (3, 13)
 
 
-def was_cancelled(task: Task, before: int, error: Exception) -> bool:
+class Alarm:
+    """Cancels the current task after a time, unless it is stopped first."""
+
+    __slots__ = ("_cancels", "_rang", "_task", "_timer")
+    _timer: Any
+
+    def __init__(self, seconds: float) -> None:
+        self._task = task = current_task()
+        if task is None:
+            import anyio
+
+            self._timer = anyio.move_on_after(seconds)
+            self._timer.__enter__()
+        else:
+            self._rang = False
+            self._cancels = task.cancelling()
+            loop = task.get_loop()
+            # A cancelled timer stays in the loop for a while, and must not keep the caller's context alive.
+            self._timer = loop.call_at(loop.time() + seconds, self._ring, task, context=Context())
+
+    def _ring(self, task: Task) -> None:
+        self._rang = True
+        task.cancel()
+
+    def has_rung(self) -> bool:
+        return bool(self._timer.cancel_called) if self._task is None else self._rang
+
+    def stop(self, error: BaseException | None) -> bool:
+        """Whether `error` comes of this alarm, and of no other cancellation."""
+        if self._task is None:
+            details = (None, None, None) if error is None else (type(error), error, error.__traceback__)
+            caught = self._timer.__exit__(*details)
+            return bool(
+                self._timer.cancel_called and error is not None and (caught or isinstance(error, Exception))
+            )
+        self._timer.cancel()
+        if not self._rang:
+            return False
+        self._task.uncancel()
+        return isinstance(error, Exception | CancelledError) and not was_cancelled(
+            self._task, self._cancels, error
+        )
+
+
+def was_cancelled(task: Task, before: int, error: BaseException | None) -> bool:
     """Whether `task` was cancelled since its `cancelling()` count stood at `before`."""
-    if _TASK_GROUP_LEAKS and task.cancelling() > before and any(_leaked(e, before) for e in related(error)):
-        task.uncancel()
+    while _TASK_GROUP_LEAKS and error is not None and task.cancelling() > before:
+        if _take_back_leak(error, task):
+            break
+        # Not the members of a group, which come from other tasks. Python keeps contexts free of loops.
+        error = error.__context__
     return task.cancelling() > before
 
 
-def restore(error: Exception) -> None:
+async def restore(error: BaseException) -> None:
     """Raise the cancellation that an attempt turned into `error`.
 
-    Returns if the only sign of one is the task's count, which may be the leak of a TaskGroup
-    whose error the attempt handled itself.
+    Returns if the only sign of one is the task's count and that may be the leak of a TaskGroup whose
+    error the attempt handled itself. The caller then stops, but does not end a task that nobody cancelled.
     """
-    for other in related(error):
+    # A cancelled anyio scope cancels again at the next await, and catches only the errors that it made.
+    await asyncio.sleep(0)
+    behind = list(related(error))
+    for other in behind:
         if isinstance(other, CancelledError):
-            raise CancelledError(*other.args) from error  # anyio knows its own by their message.
-    if not _TASK_GROUP_LEAKS:
+            raise CancelledError(*other.args) from error
+    # A task group that is already failing drops a cancellation without a trace.
+    if not _TASK_GROUP_LEAKS or any(isinstance(other, BaseExceptionGroup) for other in behind):
         raise CancelledError from error
 
 
-def stems_from_cancellation(error: BaseException) -> bool:
-    """Whether a cancellation, other than one that a timeout owned up to, is behind `error`."""
-    behind = list(related(error))
-    timeouts = {id(other.__context__) for other in behind if isinstance(other, TimeoutError)}
-    return any(isinstance(other, CancelledError) and id(other) not in timeouts for other in behind)
-
-
-def _leaked(group: BaseException, before: int) -> bool:
-    if not isinstance(group, BaseExceptionGroup):
+def _take_back_leak(error: BaseException, task: Task) -> bool:
+    """If `error` is from a TaskGroup that left `task` looking cancelled, do what Python 3.13 does."""
+    if not isinstance(error, BaseExceptionGroup) or error.__traceback__ is None:
         return False
-    # In the clean-up of a cancelled task, every error has that cancellation as its context.
-    body_was_cancelled = not before and isinstance(group.__context__, CancelledError)
-    return not (body_was_cancelled or stems_from_cancellation(group.exceptions[0]))
+    *_, (raiser, _) = walk_tb(error.__traceback__)
+    state = raiser.f_locals if raiser.f_globals is vars(asyncio.taskgroups) else {}
+    group: Any = state.get("self")
+    if group is None or state["et"] is not None or group._parent_task not in (task, None):
+        return False
+    leaked, group._parent_cancel_requested = group._parent_cancel_requested, False
+    if leaked:
+        task.uncancel()
+    return bool(leaked)

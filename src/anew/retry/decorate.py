@@ -1,23 +1,36 @@
-"""Choosing the driver for whatever is decorated."""
+"""Choosing the driver for whatever is decorated or called."""
 
 import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import WRAPPER_UPDATES, partial, update_wrapper
+from math import inf
 from types import FunctionType, MethodType
 from typing import Any
 
 import grpc
 
-from anew.retry.call import calling
+from anew.retry.captures import is_lambda
+from anew.retry.drivers.blocking import blocking
+from anew.retry.drivers.call import calling
+from anew.retry.drivers.hedge import hedging
+from anew.retry.drivers.stream import streaming
+from anew.retry.operation import is_runner, operation_of
 from anew.retry.options import Options
-from anew.retry.stream import streaming
+from anew.retry.plan import Plan
 
-_STREAMING_STUBS = (grpc.aio.UnaryStreamMultiCallable, grpc.aio.StreamStreamMultiCallable)
-_SYNC_STUBS = (
-    grpc.UnaryUnaryMultiCallable,
-    grpc.UnaryStreamMultiCallable,
-    grpc.StreamUnaryMultiCallable,
-    grpc.StreamStreamMultiCallable,
-)
+_ASYNC_STUBS = (grpc.aio.UnaryUnaryMultiCallable, grpc.aio.StreamUnaryMultiCallable)
+_ASYNC_STREAMING_STUBS = (grpc.aio.UnaryStreamMultiCallable, grpc.aio.StreamStreamMultiCallable)
+_SYNC_STUBS = (grpc.UnaryUnaryMultiCallable, grpc.StreamUnaryMultiCallable)
+_SYNC_STREAMING_STUBS = (grpc.UnaryStreamMultiCallable, grpc.StreamStreamMultiCallable)
+
+# Every function that @asynccontextmanager makes has this code.
+_MANAGER_CODE = asynccontextmanager(aiter).__code__
+
+
+def driver_for_call(options: Options, function: Any, args: tuple[Any, ...] = ()) -> Callable[..., Any]:
+    plan = Plan(options, operation_of(function, args), function)
+    return calling(plan) if options.hedge_after is None else hedging(plan)
 
 
 def decorate(options: Options, function: Any) -> Any:
@@ -28,36 +41,104 @@ def decorate(options: Options, function: Any) -> Any:
             f"retrying() decorates an async function, not {function!r}; "
             "its options are keywords, as in retrying(on=OSError, attempts=3)"
         )
-    retried = streaming(options, function, resume=False) if _yields(function) else calling(options, function)
-    return update_wrapper(
-        retried, function, updated=WRAPPER_UPDATES if type(function) is FunctionType else ()
-    )
-
-
-def _yields(function: Any) -> bool:
-    """Whether `function` gives a stream. Raises `TypeError` if it is plainly not async."""
-    inner = function
-    for _ in range(100):  # A __wrapped__ chain can be a loop.
-        if isinstance(inner, FunctionType):
-            flags = inner.__code__.co_flags
-            if flags & (inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-                return bool(flags & inspect.CO_ASYNC_GENERATOR)
-        if isinstance(inner, MethodType):
-            inner = inner.__func__
-        elif isinstance(inner, partial):
-            inner = inner.func
-        elif hasattr(inner, "__wrapped__"):
-            inner = inner.__wrapped__
-        else:
-            break
-    is_plain = (
-        isinstance(inner, FunctionType)
-        and inner.__name__ != "<lambda>"
-        and not inspect.iscoroutinefunction(inner)
-    )
-    if is_plain or isinstance(inner, _SYNC_STUBS):
+    kind = _kind_of(function)
+    if kind in ("plain", "generator"):
         raise TypeError(
-            f"{getattr(function, '__qualname__', function)} is not async. Make it an `async def`; or use "
-            "policy.call(f) if it returns an awaitable, or policy.call(asyncio.to_thread, f) if it blocks"
+            f"{getattr(function, '__qualname__', function)} is not async. Use @policy.blocking for a plain "
+            "function, policy.call(asyncio.to_thread, f) from async code, or policy.call(f) if it returns "
+            "an awaitable"
         )
-    return isinstance(inner, _STREAMING_STUBS) or inspect.isasyncgenfunction(type(inner).__call__)
+    if kind == "stream":
+        retried: Any = streaming(Plan(options, operation_of(function), function), resume=False)
+    elif kind == "manager":
+        retried = _entering(options, function)
+    elif is_runner(function):  # What it runs is the operation, and that is known only with the arguments.
+
+        async def retried(*args: Any, **kwargs: Any) -> Any:
+            return await driver_for_call(options, function, args)(*args, **kwargs)
+
+    else:
+        retried = driver_for_call(options, function)
+    return _dressed_as(function, retried)
+
+
+def decorate_blocking(options: Options, function: Any) -> Any:
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(decorate_blocking(options, function.__func__))
+    if not callable(function):
+        raise TypeError(f"blocking decorates a plain function, not {function!r}")
+    if _kind_of(function) not in ("plain", "unknown"):
+        raise TypeError(
+            f"{getattr(function, '__qualname__', function)} is async or gives a stream, so its errors come "
+            "after it has returned. Use @policy for async code; blocking takes a plain function"
+        )
+    if options.attempt_timeout < inf or options.hedge_after is not None:
+        name = "attempt_timeout" if options.attempt_timeout < inf else "hedge_after"
+        raise ValueError(
+            f"{name} needs to interrupt an attempt, which blocking cannot; use replace({name}=None)"
+        )
+    if any(map(inspect.iscoroutinefunction, options.hooks)):
+        raise ValueError("hooks of a blocking function cannot be async; use replace(hooks=...)")
+    return _dressed_as(function, blocking(Plan(options, operation_of(function), function, blocking=True)))
+
+
+def _entering(options: Options, function: Any) -> Any:
+    """A context manager whose entry is retried. Its body and its exit run once, with no time limit."""
+    options.only_for_calls("a context manager", "hedge_after", "until")
+
+    async def enter(*args: Any, **kwargs: Any) -> tuple[AsyncExitStack, Any]:
+        stack = AsyncExitStack()
+        return stack, await stack.enter_async_context(function(*args, **kwargs))
+
+    retried = driver_for_call(options, _dressed_as(function, enter))
+
+    @asynccontextmanager
+    async def manager(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        stack, value = await retried(*args, **kwargs)
+        async with stack:
+            yield value
+
+    return manager
+
+
+def _dressed_as(function: Any, wrapper: Any) -> Any:
+    return update_wrapper(
+        wrapper, function, updated=WRAPPER_UPDATES if type(function) is FunctionType else ()
+    )
+
+
+def _kind_of(function: Any) -> str:
+    """What calling `function` gives. The outermost layer that shows it decides."""
+    for layer in _layers(function):
+        if isinstance(layer, FunctionType):
+            flags = layer.__code__.co_flags
+            if layer.__code__ is _MANAGER_CODE:
+                return "manager"
+            if flags & inspect.CO_ASYNC_GENERATOR:
+                return "stream"
+            if flags & (inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE):
+                return "coroutine"
+            if flags & inspect.CO_GENERATOR:
+                return "generator"
+    if inspect.iscoroutinefunction(layer) or isinstance(layer, _ASYNC_STUBS):
+        return "coroutine"
+    if isinstance(layer, FunctionType):
+        return "unknown" if is_lambda(layer) else "plain"
+    if isinstance(layer, _ASYNC_STREAMING_STUBS) or inspect.isasyncgenfunction(type(layer).__call__):
+        return "stream"
+    if isinstance(layer, _SYNC_STREAMING_STUBS):
+        return "generator"
+    return "plain" if isinstance(layer, _SYNC_STUBS) else "unknown"
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    for _ in range(100):  # A __wrapped__ chain can be a loop.
+        yield function
+        if isinstance(function, MethodType):
+            function = function.__func__
+        elif isinstance(function, partial):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        else:
+            return

@@ -1,12 +1,13 @@
-"""What hooks and the log are told."""
+"""What hooks are told."""
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
-from anew.errors.sources import reader_for, status_of
 from anew.retry import cancellation
 from anew.retry.runtime import current_task
 
@@ -25,6 +26,7 @@ class Reason(StrEnum):
     BACKOFF = "backoff"
     HINT = "hint"
     HEDGE = "hedge"
+    NOT_READY = "not_ready"
     BUDGET = "budget"
     CONNECTION = "connection"
     ATTEMPTS = "attempts"
@@ -46,7 +48,8 @@ class Reason(StrEnum):
 class Event:
     """A retry, a success after retries, or the end of the retries.
 
-    `attempt` counts the attempts started so far. `wait` and `elapsed` are seconds.
+    `attempt` counts the attempts started so far. `wait` and `elapsed` are seconds. `args` and `kwargs`
+    are the call's own, and may hold secrets.
     """
 
     kind: EventKind
@@ -56,53 +59,35 @@ class Event:
     wait: float
     elapsed: float
     reason: Reason | None
+    args: tuple[Any, ...] = field(default=(), repr=False, compare=False)
+    kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 Hook = Callable[[Event], object]
 
-
-def describe(error: BaseException) -> str:
-    """An error as one short line, in which a server's text cannot forge another."""
-    try:
-        status = status_of(error) if reader_for(type(error)) else None
-        text = str(error) if status is None else f"{status.code.name}: {status.message}"
-    except Exception:
-        text = ""
-    if len(text) > 200:
-        text = text[:200] + "..."
-    if not text.isprintable():
-        text = repr(text)[1:-1]
-    return f"{type(error).__name__}({text})"
+# The hooks of every policy. The tuple is replaced and never changed, so reading it needs no lock.
+process_hooks: tuple[Hook, ...] = ()
+_added: dict[object, Hook] = {}
+_lock = threading.Lock()
 
 
-def log(level: int, event: Event) -> None:
-    error = describe(event.error) if event.error is not None else None
-    extra = {
-        "anew_kind": event.kind.value,
-        "anew_operation": event.operation,
-        "anew_attempt": event.attempt,
-        "anew_error": error,
-        "anew_wait": event.wait,
-        "anew_elapsed": event.elapsed,
-        "anew_reason": event.reason and event.reason.value,
-    }
-    if event.kind is EventKind.RECOVERED:
-        template = "%(anew_operation)s: recovered on attempt %(anew_attempt)d after %(anew_elapsed).3f s"
-    elif event.kind is EventKind.GAVE_UP:
-        template = (
-            "%(anew_operation)s: gave up after attempt %(anew_attempt)d (%(anew_reason)s): %(anew_error)s"
-        )
-    elif error is None:
-        template = "%(anew_operation)s: attempt %(anew_attempt)d is slow; starting another beside it"
-    else:
-        template = (
-            "%(anew_operation)s: attempt %(anew_attempt)d failed with %(anew_error)s; "
-            "retrying after %(anew_wait).3f s (%(anew_reason)s)"
-        )
-    logger.log(level, template, extra, extra=extra)
+def add_hook(hook: Hook) -> Callable[[], None]:
+    """Give `hook` the events of every policy in this process. Returns a function that removes it."""
+    if not callable(hook):
+        raise TypeError(f"add_hook takes a callable that takes an Event, not {hook!r}")
+    key = object()
+
+    def update(present: bool = False) -> None:
+        global process_hooks
+        with _lock:
+            _added.update({key: hook}) if present else _added.pop(key, None)
+            process_hooks = tuple(_added.values())
+
+    update(True)
+    return update
 
 
-async def call_hooks(hooks: Iterable[Hook], event: Event) -> None:
+async def call_hooks(hooks: Iterable[Hook], event: Event, *, can_await: bool) -> None:
     """Call each hook in turn. One that fails is logged."""
     task = current_task()
     cancels = task.cancelling() if task else 0
@@ -110,8 +95,16 @@ async def call_hooks(hooks: Iterable[Hook], event: Event) -> None:
         try:
             result = hook(event)
             if result is not None and inspect.isawaitable(result):
+                if not can_await:
+                    getattr(result, "close", bool)()
+                    raise TypeError("a blocking function cannot await an async hook")
                 await result
         except Exception as error:
-            logger.exception("%s: a hook failed", event.operation)
+            log_callback_error(event.operation, "a hook", error)
             if task and cancellation.was_cancelled(task, cancels, error):
-                cancellation.restore(error)
+                await cancellation.restore(error)
+
+
+def log_callback_error(operation: str, callback: str, error: Exception) -> None:
+    error.__suppress_context__ = True  # That is the call's error, whose text may hold secrets.
+    logger.error("%s: %s failed", operation, callback, exc_info=error)

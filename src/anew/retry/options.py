@@ -1,31 +1,17 @@
-"""A policy's options, checked and in the form that the decision reads."""
+"""A policy's options, checked and in the form that a run reads."""
 
 import enum
-import os
-import random
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from math import inf
 from typing import Any
 
 from anew.errors.retryable import is_retryable
-from anew.retry.breaker import Breaker
-from anew.retry.budget import Budget
 from anew.retry.checks import Duration, count, seconds
 from anew.retry.events import Hook
-from anew.retry.matching import On, Predicate, matcher
-
-Waits = Generator[Any, Any, Any]
-Schedule = Callable[[], Waits]
-Jitter = Callable[[float], float]
-
-# Our own generator: workers that all call random.seed(0), or that were forked, must not retry in step.
-_random = random.Random()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_random.seed)
-
-
-def twenty_percent(wait: float) -> float:
-    return wait * (0.8 + 0.4 * _random.random())
+from anew.retry.gates.breaker import Breaker
+from anew.retry.gates.budget import Budget
+from anew.retry.matching import On, Predicate, matcher, plain_predicate
+from anew.retry.schedule import Jitter, WaitGenerator
 
 
 class Default(enum.Enum):
@@ -39,17 +25,18 @@ class Options:
     """Never changed once made. An absent limit is infinity, so comparing with it needs no special case."""
 
     __slots__ = (
-        "accepts",
         "attempt_timeout",
         "attempts",
         "breaker",
         "budget",
-        "guarded",
         "hedge_after",
         "hooks",
+        "idempotent",
         "jitter",
         "max_wait",
+        "on",
         "timeout",
+        "until",
         "wait",
     )
 
@@ -59,25 +46,24 @@ class Options:
         attempts: int | None,
         timeout: Duration | None,
         attempt_timeout: Duration | None,
-        wait: Duration | Schedule,
+        wait: Duration | WaitGenerator,
         max_wait: Duration | None,
         jitter: Jitter | None,
         budget: Budget | Default | None,
         breaker: Breaker | None,
         hedge_after: Duration | None,
         hooks: Hook | Iterable[Hook] | None,
+        until: Predicate | None,
+        idempotent: bool,
     ) -> None:
-        self.accepts: Predicate = is_retryable if on is is_retryable else matcher(on)
+        self.on: Predicate = is_retryable if on is is_retryable else matcher(on)
         self.attempts = inf if attempts is None else count("attempts", attempts)
         self.timeout = inf if timeout is None else seconds("timeout", timeout)
         self.attempt_timeout = inf if attempt_timeout is None else seconds("attempt_timeout", attempt_timeout)
         if not self.attempt_timeout:
             raise ValueError("attempt_timeout must be more than zero; for no limit, pass None")
-        self.wait = wait = _schedule(wait) if callable(wait) else _first_wait(wait)
-        if max_wait is not None:
-            self.max_wait = seconds("max_wait", max_wait)
-        else:
-            self.max_wait = wait if isinstance(wait, float) and wait > 5.0 else 5.0
+        self.wait = _wait_generator(wait) if callable(wait) else _first_wait(wait)
+        self.max_wait = None if max_wait is None else seconds("max_wait", max_wait)
         if not (jitter is None or callable(jitter)):
             raise TypeError(f"jitter must be a function such as backoff.full_jitter, or None, not {jitter!r}")
         self.jitter = jitter
@@ -89,12 +75,26 @@ class Options:
         self.breaker = breaker
         self.hedge_after = None if hedge_after is None else seconds("hedge_after", hedge_after)
         self.hooks = () if hooks is None else _hooks(hooks)
-        # Whether even a first try needs a Run.
-        self.guarded = not (timeout is None and attempt_timeout is None and breaker is None)
+        self.until = None if until is None else plain_predicate("until", until)
+        if not isinstance(idempotent, bool):
+            raise TypeError(f"idempotent must be True or False, not {idempotent!r}")
+        self.idempotent = idempotent
 
-    def refuse_hedging(self, what: str) -> None:
-        if self.hedge_after is not None:
-            raise ValueError(f"hedge_after is for calls and unary RPCs; give {what} a policy without it")
+    def replace(self, changes: dict[str, Any]) -> "Options":
+        settings = {name: getattr(self, name) for name in self.__slots__}
+        if unknown := changes.keys() - settings.keys():
+            raise TypeError(f"{min(unknown)} is not an option of retrying(); they are {', '.join(settings)}")
+        if self.attempts == inf:
+            settings["attempts"] = None
+        return Options(**settings | changes)
+
+    def only_for_calls(self, what: str, *names: str) -> None:
+        """Refuse the named options, which `what` cannot honour."""
+        for name in names:
+            if getattr(self, name) is not None:
+                raise ValueError(
+                    f"{name} is for calls, and {what} cannot honour it; use replace({name}=None)"
+                )
 
 
 def _first_wait(wait: object) -> float:
@@ -108,7 +108,7 @@ def _first_wait(wait: object) -> float:
     return first
 
 
-def _schedule(wait: Schedule) -> Schedule:
+def _wait_generator(wait: WaitGenerator) -> WaitGenerator:
     try:
         waits = wait()
     except TypeError as error:

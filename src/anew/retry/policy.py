@@ -2,25 +2,44 @@
 
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable
+from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from anew.errors.retryable import is_retryable
-from anew.retry.block import Attempts, enter_block, exit_block
-from anew.retry.breaker import Breaker
-from anew.retry.budget import Budget
-from anew.retry.call import calling
 from anew.retry.checks import Duration
-from anew.retry.decorate import decorate
+from anew.retry.decorate import decorate, decorate_blocking, driver_for_call
+from anew.retry.drivers.block import Attempts, enter_block, exit_block
+from anew.retry.drivers.stream import streaming
 from anew.retry.events import Hook
-from anew.retry.matching import On
-from anew.retry.operation import operation_at
-from anew.retry.options import OWN_BUDGET, Default, Jitter, Options, Schedule, twenty_percent
-from anew.retry.stream import streaming
+from anew.retry.gates.breaker import Breaker
+from anew.retry.gates.budget import Budget
+from anew.retry.matching import On, Predicate
+from anew.retry.operation import operation_of
+from anew.retry.options import OWN_BUDGET, Default, Options
+from anew.retry.plan import Plan
+from anew.retry.schedule import Jitter, WaitGenerator, twenty_percent
 
 P = ParamSpec("P")
 T = TypeVar("T")
 S = TypeVar("S")
+M = TypeVar("M", bound=AbstractAsyncContextManager[Any])
+
+
+class Settings(TypedDict, total=False):
+    on: On
+    attempts: int | None
+    timeout: Duration | None
+    attempt_timeout: Duration | None
+    wait: Duration | WaitGenerator
+    max_wait: Duration | None
+    jitter: Jitter | None
+    budget: Budget | None
+    breaker: Breaker | None
+    hedge_after: Duration | None
+    hooks: Hook | Iterable[Hook] | None
+    until: Predicate | None
+    idempotent: bool
 
 
 class Policy:
@@ -45,9 +64,20 @@ class Policy:
     ) -> Callable[P, AsyncGenerator[T, None]]: ...
     @overload
     def __call__(self, function: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __call__(self, function: Callable[P, M], /) -> Callable[P, M]: ...
     def __call__(self, function: Any, /) -> Any:
-        """Decorate a coroutine function, or an async generator, which is retried until its first item."""
+        """Decorate a coroutine function, an async generator or an `@asynccontextmanager`."""
         return decorate(self._options, function)
+
+    def blocking(self, function: Callable[P, T], /) -> Callable[P, T]:
+        """Decorate a plain function. Waits block the thread, and `timeout` only stops the next attempt."""
+        retried: Callable[P, T] = decorate_blocking(self._options, function)
+        return retried
+
+    def replace(self, **changes: Unpack[Settings]) -> "Policy":
+        """This policy with some options changed. A `Budget` or a `Breaker` is shared with it."""
+        return Policy(self._options.replace(dict(changes)))
 
     def call(
         self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
@@ -57,7 +87,8 @@ class Policy:
             raise TypeError(
                 f"call() needs something to call again: write call(f, x), not call(f(x)); got {function!r}"
             )
-        return calling(self._options, function)(*args, **kwargs)
+        call: Coroutine[Any, Any, T] = driver_for_call(self._options, function, args)(*args, **kwargs)
+        return call
 
     def stream(
         self, open: Callable[[Any], AsyncIterable[T] | Awaitable[AsyncIterable[T]]], /
@@ -67,11 +98,11 @@ class Policy:
             raise TypeError(
                 f"stream() needs a function that opens the stream after a given item; got {open!r}"
             )
-        return streaming(self._options, open, resume=True)(None)
+        return streaming(Plan(self._options, operation_of(open), open), resume=True)()
 
     def __aiter__(self) -> Attempts:
         """Repeat a block: `async for attempt in policy:` around `async with attempt:`."""
-        return Attempts(self._options, operation_at(sys._getframe(1)))
+        return Attempts(self._options, sys._getframe(1))
 
     async def __aenter__(self) -> Self:
         """Give a block one deadline, and this policy for its RPCs. The block itself runs once."""
@@ -91,20 +122,9 @@ def retrying(function: Callable[P, AsyncIterable[T]], /) -> Callable[P, AsyncGen
 @overload
 def retrying(function: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T]]: ...
 @overload
-def retrying(
-    *,
-    on: On = ...,
-    attempts: int | None = ...,
-    timeout: Duration | None = ...,
-    attempt_timeout: Duration | None = ...,
-    wait: Duration | Schedule = ...,
-    max_wait: Duration | None = ...,
-    jitter: Jitter | None = ...,
-    budget: Budget | None = ...,
-    breaker: Breaker | None = ...,
-    hedge_after: Duration | None = ...,
-    hooks: Hook | Iterable[Hook] | None = ...,
-) -> Policy: ...
+def retrying(function: Callable[P, M], /) -> Callable[P, M]: ...
+@overload
+def retrying(**settings: Unpack[Settings]) -> Policy: ...
 def retrying(
     function: Any = ...,
     /,
@@ -113,13 +133,15 @@ def retrying(
     attempts: int | None = 5,
     timeout: Duration | None = None,
     attempt_timeout: Duration | None = None,
-    wait: Duration | Schedule = 0.1,
+    wait: Duration | WaitGenerator = 0.1,
     max_wait: Duration | None = None,
     jitter: Jitter | None = twenty_percent,
     budget: Budget | Default | None = OWN_BUDGET,
     breaker: Breaker | None = None,
     hedge_after: Duration | None = None,
     hooks: Hook | Iterable[Hook] | None = None,
+    until: Predicate | None = None,
+    idempotent: bool = False,
 ) -> Any:
     """Make a `Policy`. Retrying means at least once: a failed attempt may already have had its effect.
 
@@ -129,14 +151,29 @@ def retrying(
         timeout: For all attempts and waits together. Cancels a running attempt.
         attempt_timeout: For each attempt. One that it cuts off is retried, whatever `on` says.
         wait: The first wait of a doubling schedule, or a wait generator of the `backoff` package.
-        max_wait: Caps the schedule before jitter. By default 5 s, or `wait` if that is larger.
+        max_wait: Caps the schedule before jitter. By default 5 s, or the first wait if that is longer.
         jitter: A function of the wait, or `None`. By default ±20%.
-        budget: A `Budget` to share, or `None`. By default, whatever is called has its own.
+        budget: A `Budget` to share, or `None` for plain retries. By default, whatever is called has its own.
         breaker: A `Breaker`, which fails calls at once during an outage.
         hedge_after: When to start another attempt beside a slow one.
         hooks: Sync or async callables, each given every `Event`.
+        until: A predicate on the result. The call is repeated until it holds, or raises `NotReadyError`.
+        idempotent: Vouches that the code is safe to run again, even if it has sent a send-once RPC or
+            has a file or an iterator as input.
     """
     options = Options(
-        on, attempts, timeout, attempt_timeout, wait, max_wait, jitter, budget, breaker, hedge_after, hooks
+        on,
+        attempts,
+        timeout,
+        attempt_timeout,
+        wait,
+        max_wait,
+        jitter,
+        budget,
+        breaker,
+        hedge_after,
+        hooks,
+        until,
+        idempotent,
     )
     return Policy(options) if function is ... else decorate(options, function)

@@ -1,4 +1,4 @@
-"""The seam between asyncio and trio. Where there is no asyncio task, anyio does the work.
+"""The seam between asyncio, trio and plain threads. Where there is no asyncio task, anyio does the work.
 
 asyncio is used directly because an anyio cancel scope also cancels every later `await`, and so
 would cut short the `finally: await conn.close()` of plain asyncio code.
@@ -7,103 +7,54 @@ would cut short the `finally: await conn.close()` of plain asyncio code.
 import asyncio
 import sys
 import threading
-import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from math import inf
-from typing import Any
+from contextvars import Context
+from typing import Any, Protocol, Self
 
 Task = asyncio.Task[Any]
 
+_LONGEST_WAIT = 1e8  # uvloop and threading refuse infinity.
+
 if sys.version_info >= (3, 12):
-
-    def current_task() -> Task | None:
-        try:
-            return asyncio.current_task()
-        except RuntimeError:
-            return None
-
+    running_task = asyncio.current_task
 else:
     _running: dict[object, Task] = asyncio.tasks._current_tasks  # type: ignore[attr-defined]
-    _thread = threading.local()
 
-    def current_task() -> Task | None:
-        # Python 3.11's own function makes a getpid() system call, which costs more than the
-        # rest of a first try together.
+    def running_task() -> Task | None:
+        # Python 3.11's own function makes a getpid() system call, which costs more than the rest of a
+        # first try. A running loop also installs one of its methods as its thread's generator hook.
         try:
-            return _running[_thread.loop]
+            return _running[sys.get_asyncgen_hooks()[0].__self__]  # type: ignore[union-attr]
         except (AttributeError, KeyError):
-            _thread.loop = asyncio._get_running_loop()
-            return _running.get(_thread.loop)
+            return asyncio.current_task()
 
 
-@types.coroutine
-def next_turn() -> Generator[None, None, None]:
-    """`asyncio.sleep(0)`, without its coroutine around the yield."""
-    yield
+def current_task() -> Task | None:
+    """This thread's asyncio task, or `None`. `running_task()` is quicker, but may raise `RuntimeError`."""
+    try:
+        return running_task()
+    except RuntimeError:
+        return None
 
 
-def trio_sleep(seconds: float) -> Awaitable[None]:
-    import anyio
+class Signal(Protocol):
+    """A flag that one call waits for and any thread may set."""
 
-    return anyio.sleep(seconds)
+    def set(self) -> None: ...
 
-
-def trio_is_cancelled() -> bool:
-    import anyio
-
-    return anyio.current_effective_deadline() == -inf
+    async def wait(self, seconds: float) -> bool:
+        """Wait at most `seconds`, and say whether the flag is set."""
 
 
-class Alarm:
-    """Cancels the current task after a time, unless it is stopped first."""
+class LoopSignal:
+    """A `Signal` for a task on asyncio or trio."""
 
-    __slots__ = ("_cancels", "_rang", "_task", "_timer")
-    _timer: Any
-
-    def __init__(self, seconds: float) -> None:
-        self._task = task = current_task()
-        if task is None:
-            import anyio
-
-            self._timer = anyio.move_on_after(seconds)
-            self._timer.__enter__()
-        else:
-            self._rang = False
-            self._cancels = task.cancelling()
-            loop = task.get_loop()
-            self._timer = loop.call_at(loop.time() + seconds, self._ring, task)
-
-    def _ring(self, task: Task) -> None:
-        self._rang = True
-        task.cancel()
-
-    def has_rung(self) -> bool:
-        return bool(self._timer.cancel_called) if self._task is None else self._rang
-
-    def stop(self, error: BaseException | None) -> bool:
-        """Whether `error` comes of this alarm, and of no other cancellation."""
-        if self._task is None:
-            details = (None, None, None) if error is None else (type(error), error, error.__traceback__)
-            caught = self._timer.__exit__(*details)
-            return bool(
-                self._timer.cancel_called and error is not None and (caught or isinstance(error, Exception))
-            )
-        self._timer.cancel()
-        return (
-            self._rang
-            and self._task.uncancel() <= self._cancels
-            and isinstance(error, Exception | asyncio.CancelledError)
-        )
-
-
-class Signal:
-    """A flag that one task waits for and any thread may set."""
-
-    __slots__ = ("_call_soon", "_thread", "_wake", "is_set")
+    __slots__ = ("_call_soon", "_is_set", "_thread", "_wake")
 
     def __init__(self) -> None:
-        self.is_set = False
+        self._is_set = False
         self._thread = threading.get_ident()
         self._wake: Callable[[], object] | None = None
         self._call_soon: Callable[[Callable[[], None]], object]
@@ -113,7 +64,7 @@ class Signal:
             self._call_soon = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
 
     def set(self) -> None:
-        self.is_set = True
+        self._is_set = True
         with suppress(RuntimeError):  # The waiter's event loop has closed.
             if threading.get_ident() == self._thread:
                 self._interrupt()
@@ -126,13 +77,14 @@ class Signal:
             wake()
 
     async def wait(self, seconds: float) -> bool:
-        """Wait at most `seconds`, and say whether the flag is set."""
-        if self.is_set:
+        if self._is_set:
             return True
         if task := current_task():
             future = task.get_loop().create_future()
             self._wake = lambda: None if future.done() else future.set_result(None)
-            timer = task.get_loop().call_later(min(seconds, 1e8), self._interrupt)  # uvloop refuses infinity.
+            timer = task.get_loop().call_later(
+                min(seconds, _LONGEST_WAIT), self._interrupt, context=Context()
+            )
             try:
                 await future
             finally:
@@ -143,7 +95,48 @@ class Signal:
             with anyio.move_on_after(seconds) as scope:
                 self._wake = scope.cancel
                 await anyio.sleep_forever()
-        return self.is_set
+        return self._is_set
+
+
+class _ThreadSignal:
+    def __init__(self) -> None:
+        self._event = threading.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    async def wait(self, seconds: float) -> bool:
+        return self._event.wait(min(seconds, _LONGEST_WAIT))
+
+
+class Runtime:
+    """How a call waits. A sleep of zero still lets other tasks run, and delivers a cancellation."""
+
+    def __init__(self, sleep: Callable[[float], Awaitable[None]], signal: Callable[[], Signal]) -> None:
+        self.sleep = sleep
+        self.signal = signal
+
+
+def _trio_sleep(seconds: float) -> Awaitable[None]:
+    import anyio
+
+    return anyio.sleep(seconds)
+
+
+async def _thread_sleep(seconds: float) -> None:
+    if seconds:
+        time.sleep(seconds)
+
+
+ASYNCIO = Runtime(asyncio.sleep, LoopSignal)
+TRIO = Runtime(_trio_sleep, LoopSignal)
+THREAD = Runtime(_thread_sleep, _ThreadSignal)  # Its coroutines block, and never yield.
+
+
+async def trio_checkpoint_if_cancelled() -> None:
+    from anyio.lowlevel import checkpoint_if_cancelled
+
+    await checkpoint_if_cancelled()
 
 
 class Tasks:
@@ -151,8 +144,8 @@ class Tasks:
 
     _group: Any
 
-    async def __aenter__(self) -> "Tasks":
-        self._started: list[Task] = []
+    async def __aenter__(self) -> Self:
+        self._cancels: dict[int, Callable[[], object]] = {}
         if current_task():
             self._group = asyncio.TaskGroup()
         else:
@@ -162,27 +155,28 @@ class Tasks:
         await self._group.__aenter__()
         return self
 
-    def start(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def start(self, number: int, function: Callable[[int], Coroutine[Any, Any, None]]) -> None:
+        """Run `function(number)`. Under an eager task factory it begins before this returns."""
         if isinstance(self._group, asyncio.TaskGroup):
-            self._started = [task for task in self._started if not task.done()]
-            self._started.append(self._group.create_task(function()))
-        else:
-            self._group.start_soon(function)
+            self._cancels[number] = self._group.create_task(function(number)).cancel
+            return
+        import anyio
+
+        scope = anyio.CancelScope()
+
+        async def run() -> None:
+            with scope:
+                await function(number)
+
+        self._cancels[number] = scope.cancel
+        self._group.start_soon(run)
+
+    def cancel(self, number: int) -> None:
+        if cancel := self._cancels.pop(number, None):
+            cancel()
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._started:
-            task.cancel()
-        if not isinstance(self._group, asyncio.TaskGroup):
-            self._group.cancel_scope.cancel()
+        for number in list(self._cancels):
+            self.cancel(number)
         # The group is not told of the block's exception, which it would wrap in an exception group.
         await self._group.__aexit__(None, None, None)
-
-
-class Runtime:
-    """How a call waits: on asyncio, on trio, or by blocking its thread."""
-
-    def sleep(self, seconds: float) -> Awaitable[None]:
-        return asyncio.sleep(seconds)
-
-    def signal(self) -> Signal:
-        return Signal()

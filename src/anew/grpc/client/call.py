@@ -16,10 +16,10 @@ from anew.grpc.client.driver import drive
 from anew.grpc.client.messages import Keeper
 from anew.grpc.client.replay import Requests
 from anew.grpc.client.routes import Route
-from anew.retry import clock
+from anew.retry import clock, effects
 from anew.retry.events import logger
-from anew.retry.marks import mark_send_once
-from anew.retry.run import budget_of, restore_retries
+from anew.retry.plan import Plan
+from anew.retry.run import first_try_succeeded
 from anew.retry.runtime import current_task
 from anew.retry.scope import Scope, current, enclosing, nearest_deadline
 
@@ -79,6 +79,8 @@ class LogicalCall:
         self._context = copy_context()
         if (scope := current.get()) is not None:
             self._inherit(scope)
+        if route.send_once:
+            effects.claim(route.operation.name)
         options = self.options
         limit = options.timeout if options.timeout < route.config.timeout else route.config.timeout
         self.started = now = clock.now()
@@ -109,12 +111,7 @@ class LogicalCall:
 
     def _inherit(self, scope: Scope) -> None:
         route = self.method.route
-        if route.send_once:
-            for outer in enclosing(scope):
-                outer.sent_once = True
-                if outer.run is not None:
-                    outer.run.sent_once = True
-        elif not route.own:
+        if not route.own:
             self.options = next((outer.options for outer in enclosing(scope) if outer.options), route.options)
 
     def limit(self) -> float:
@@ -169,11 +166,7 @@ class LogicalCall:
                 self.drive()
 
     def first_try_succeeded(self) -> None:
-        operation = self.method.route.operation
-        if budget := budget_of(self.options, operation):
-            budget.successes += 1
-        if scope := self._context.get(current):
-            restore_retries(scope, operation)
+        first_try_succeeded(Plan(self.options, self.method.route.operation), (self.request,))
         self.finish(FIRST_TRY_OK)
 
     # What the driver uses.
@@ -217,13 +210,13 @@ class LogicalCall:
     def interrupt(self, cancellation: asyncio.CancelledError) -> None:
         """The caller was cancelled while it waited. A timeout may yet make an error of that."""
         if self.method.route.send_once:
-            mark_send_once(cancellation, clock.now())
+            effects.attach(cancellation)
         self.cancel()
 
     def fail(self, error: BaseException) -> None:
         if self.status is None:
             if self.method.route.send_once:
-                mark_send_once(error, clock.now())
+                effects.attach(error)
             self.error, self._traceback = error, error.__traceback__
             if isinstance(error, AioRpcError):
                 self.finish(error)

@@ -17,7 +17,7 @@ import backoff
 from grpc import StatusCode
 
 from anew.errors.status import parse_code
-from anew.retry.budget import Throttle
+from anew.grpc.client.throttle import Throttle
 from anew.retry.policy import Policy, retrying
 
 ServiceConfig = str | bytes | Mapping[str, Any]

@@ -11,7 +11,7 @@ import grpc
 from anew.grpc.server.handlers import rebuild
 from anew.grpc.server.replies import reply_to
 from anew.retry import clock
-from anew.retry.scope import Scope
+from anew.retry.scope import Deadline
 
 
 def server_interceptor() -> grpc.aio.ServerInterceptor:
@@ -87,10 +87,10 @@ def _guard(method: str, handler: Any, streams: bool) -> Any:
     return generator if streams else function
 
 
-def _scope(context: Any) -> Scope:
+def _scope(context: Any) -> Deadline:
     """Only shows the deadline: grpcio cancels the handler itself when it passes."""
     left = context.time_remaining()
-    return Scope(inf if left is None else clock.now() + left, inf)
+    return Deadline(inf if left is None else clock.now() + left)
 
 
 class _SyncContext:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from anew.retry.events import Reason
+from anew.retry.identity import Identity
 from anew.retry.runtime import Runtime
 
 
@@ -37,6 +38,12 @@ class Call(Protocol):
     def attempts(self) -> int: ...
     @property
     def runtime(self) -> Runtime: ...
+    @property
+    def failed_with(self) -> type[BaseException]:
+        """The type of the last error."""
+
+    def identity(self) -> Identity:
+        """What is called, and with which arguments."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +61,7 @@ class Gate:
     """A gate owns its state, and may be shared between threads and event loops.
 
     The last thing that it hears of a call is SUCCESS, ANSWER, HUNG, EXHAUSTED or ABANDONED. From then
-    on it must hold no reference to the call.
+    on it must hold no reference to the call. Each answer to a poll is a SUCCESS of its own.
     """
 
     __slots__ = ()

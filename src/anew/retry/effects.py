@@ -1,0 +1,82 @@
+"""Effects that must not be repeated: how a send-once RPC tells every layer around it.
+
+The RPC counts itself in each enclosing scope. A scope costs about as much as the rest of a first try,
+so attempts get one only once the process has such a method, or until their operation's first success.
+The second case covers long calls that begin at start-up, before any channel is made.
+"""
+
+from collections.abc import Callable
+
+from anew.errors.chain import related
+from anew.retry import clock
+from anew.retry.scope import Scope, current
+
+_ATTRIBUTE = "_anew_sent_once"
+
+in_use = False  # Whether this process has a send-once or once-only method.
+_sent = 0
+
+
+class AlreadySentError(RuntimeError):
+    """The RPC was not made, because another attempt of an enclosing call has made it."""
+
+
+def announce() -> None:
+    """This process has a send-once method, so attempts must listen for it from now on."""
+    global in_use
+    in_use = True
+
+
+def claim(method: str) -> Callable[[], None]:
+    """Count an RPC that is about to be sent. Call the result, once, if it ends without having left.
+
+    Raises `AlreadySentError` if a task that an earlier attempt left behind has sent the same method.
+    """
+    scopes = _chain()
+    for scope in scopes:
+        if any(n and name == method and by != scope.attempt for (name, by), n in scope.sends().items()):
+            raise AlreadySentError(
+                f"{method} was not sent, because another attempt of the retried code around it has sent it. "
+                "End an attempt's tasks with it, as a TaskGroup does, or pass idempotent=True if it is safe"
+            )
+
+    def count(change: int) -> None:
+        global _sent
+        _sent += change
+        for scope in scopes:
+            scope.count_send(method, change)
+
+    count(1)
+    return lambda: count(-1)
+
+
+def report_remote(method: str) -> None:
+    """The server of `method` says that its handler sent a send-once method."""
+    for scope in _chain():
+        scope.count_send(method, 1)
+
+
+def any_sent() -> bool:
+    """What an attempt without a scope must go by. It began before the first such method was known."""
+    return _sent > 0
+
+
+def attach(error: BaseException) -> None:
+    """Note the effect on the RPC's error too, for a layer that gets it from a task outside its scope."""
+    vars(error)[_ATTRIBUTE] = clock.now()
+
+
+def is_attached(error: BaseException, since: float) -> bool:
+    """Whether `error`, or an error behind it that is no older than `since`, comes of such an RPC."""
+    return _ATTRIBUTE in vars(error) or any(
+        _ATTRIBUTE in vars(other) and vars(other)[_ATTRIBUTE] >= since for other in related(error)
+    )
+
+
+def _chain() -> list[Scope]:
+    """The scopes around this code, with those that have ended: their call may be in its next attempt."""
+    scopes, scope = [], current.get()
+    while scope is not None:
+        scopes.append(scope)
+        scope = scope.parent
+    return scopes

@@ -1,0 +1,62 @@
+"""The layer limit, by which nested retries add instead of multiplying.
+
+An inner layer that gives up leaves a record on its error. The outer layer keeps what the record names,
+and shows that to its next attempts through their scopes. There the same call gets one try.
+"""
+
+from collections.abc import Iterable
+
+from anew.retry.events import Reason
+from anew.retry.gates.gate import Admission, Call, Gate, Outcome
+from anew.retry.identity import Identity
+from anew.retry.scope import Scope, current, enclosing
+
+_LASTS = 4  # Attempts of the outer layer. After them the inner call gets a full run again.
+_MOST_CALLS = 100  # Further ones get plain retries.
+
+
+class GiveUps:
+    """The inner calls that gave up inside one outer call, each with the outer attempt in which it did."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Identity, int]] = []
+
+    def learn(self, exhausted: Iterable[Identity], attempt: int) -> None:
+        entries = [entry for entry in self._entries if attempt < entry[1] + _LASTS]
+        for identity in exhausted:
+            if len(entries) < _MOST_CALLS and not any(identity.matches(known) for known, _ in entries):
+                entries.append((identity, attempt))
+        self._entries = entries
+
+    def limits(self, identity: Identity, attempt: int) -> bool:
+        return any(at < attempt <= at + _LASTS and identity.matches(known) for known, at in self._entries)
+
+    def forget(self, identity: Identity) -> None:
+        self._entries = [entry for entry in self._entries if not identity.matches(entry[0])]
+
+    def calls(self) -> tuple[Identity, ...]:
+        return tuple(identity for identity, _ in self._entries)
+
+
+class LayerLimit(Gate):
+    reason = Reason.LAYERS
+
+    def __init__(self, outer: list[tuple[GiveUps, int]]) -> None:
+        self._outer = outer
+
+    def hear(self, call: Call, outcome: Outcome) -> None:
+        if outcome is Outcome.SUCCESS:
+            identity = call.identity()
+            for give_ups, _ in self._outer:
+                give_ups.forget(identity)
+
+    def admit(self, call: Call, after: Outcome, due: float) -> Admission:
+        identity = call.identity()
+        limited = any(give_ups.limits(identity, attempt) for give_ups, attempt in self._outer)
+        return Admission.NO if limited else Admission.YES
+
+
+def limit_within(scope: Scope | None = None) -> LayerLimit | None:
+    """The gate for a call in `scope`, or `None` if nothing has given up around it."""
+    outer = [(s.give_ups, s.attempt) for s in enclosing(scope or current.get()) if s.give_ups is not None]
+    return LayerLimit(outer) if outer else None

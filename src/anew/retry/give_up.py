@@ -1,0 +1,74 @@
+"""What a layer leaves on the error that it gave up on: a note for people, and a record for outer layers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from anew.errors.chain import related
+from anew.retry.events import Reason
+from anew.retry.identity import Identity
+
+_ATTRIBUTE = "_anew_give_up"
+_PREFIX = "anew: "
+_WHY = {
+    Reason.ATTEMPTS: "no attempts were left",
+    Reason.SCHEDULE: "the wait generator ended",
+    Reason.DEADLINE: "the next wait would have passed the deadline, or 60 s for a hint without one",
+    Reason.TIMEOUT: "the timeout expired",
+    Reason.NOT_RETRYABLE: "this error is not one that `on` accepts",
+    Reason.REFUSED: "the server asked not to be retried",
+    Reason.SEND_ONCE: (
+        "it may have sent an RPC that is never sent twice (a method mapped to None, or a once-only call "
+        "without a key of yours); retry the steps around that RPC, or pass idempotent=True if that is safe"
+    ),
+    Reason.LAYERS: "its retries ran out in an earlier attempt of an outer layer, so it gets one try",
+    Reason.BUDGET: "so many calls are failing that the retry budget held this one back",
+    Reason.BREAKER: "the breaker is open",
+    Reason.CONNECTION: "the channel did not connect in time",
+    Reason.COMMITTED: "the call had committed, so a retry could repeat or lose items; see policy.stream()",
+    Reason.SPENT_INPUT: (
+        "an iterator or file among its inputs may be half spent; make it inside the call, "
+        "or pass idempotent=True if the call rewinds it"
+    ),
+    Reason.CALLBACK: (
+        "the `on`, `wait` or `jitter` function failed (the `anew` log has its error), "
+        "or the call had wrong arguments or gave the wrong kind of result"
+    ),
+    Reason.CANCELLED: "the task was cancelled",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class GiveUp:
+    at: float
+    ran_out: bool  # Whether retries ran out, were held back or were refused, here or further in.
+    exhausted: tuple[Identity, ...]  # The calls, this one or inner ones, that have had their retries.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A record means nothing in another process, and its error must unpickle where anew is absent."""
+        return tuple, ()
+
+
+def leave_record(error: BaseException, record: GiveUp) -> None:
+    vars(error)[_ATTRIBUTE] = record
+
+
+def record_on(error: BaseException) -> GiveUp | None:
+    return vars(error).get(_ATTRIBUTE) or None
+
+
+def records_behind(error: BaseException, since: float) -> Iterator[GiveUp]:
+    """The records on `error` and the errors behind it. One from before `since` is another call's."""
+    return (record for other in related(error) if (record := record_on(other)) and record.at >= since)
+
+
+def set_note(error: BaseException, text: str) -> None:
+    """Give `error` our one note."""
+    state = vars(error)  # add_note() fails on a frozen dataclass.
+    others = [note for note in state.get("__notes__") or () if not str(note).startswith(_PREFIX)]
+    state["__notes__"] = [*others, _PREFIX + text]
+
+
+def explain(operation: str, attempts: int, elapsed: float, reason: Reason, earlier: Sequence[str]) -> str:
+    count = f"{attempts} attempt{'' if attempts == 1 else 's'}"
+    text = f"gave up on {operation} after {count} in {elapsed:.2f} s: {_WHY[reason]}."
+    return f"{text} Earlier errors include: {'; '.join(earlier)}." if earlier else text

@@ -1,0 +1,155 @@
+"""The log: the first few events of an operation, and then counts.
+
+An error's text may hold a password, so at INFO and above an error is its type and its code.
+"""
+
+import atexit
+import threading
+from collections import Counter
+from logging import DEBUG, INFO, WARNING
+
+from anew.errors.sources import code_of, status_of
+from anew.retry import clock
+from anew.retry.events import Event, EventKind, Reason, logger
+
+_FEW = 5
+_PERIOD = 5.0
+_MOST_OPERATIONS = 4096
+
+# For each sort of event: its level, and what follows the operation's name.
+_SORTS = {
+    "retries": (WARNING, "attempt {attempt} failed with {error}; retrying after {wait:.3f} s ({reason})"),
+    "give-ups": (WARNING, "gave up after attempt {attempt} ({reason}): {error}"),
+    "recoveries": (INFO, "recovered on attempt {attempt} after {elapsed:.3f} s"),
+    "hedges": (INFO, "attempt {attempt} is slow; starting another beside it"),
+    "polls": (DEBUG, "not ready after attempt {attempt} ({reason})"),
+}
+
+
+class _Period:
+    """What one operation has logged since its period began, and what it has left out."""
+
+    def __init__(self, began: float, shown: Counter[str]) -> None:
+        self.began = began
+        self.shown = shown
+        self.left_out: Counter[str] = Counter()
+        self.last_error = ""
+
+
+_periods: dict[str, _Period] = {}
+_lock = threading.RLock()  # A finaliser that retries can interrupt the thread that holds it.
+_timer: threading.Timer | None = None
+
+
+def label(error: BaseException) -> str:
+    """An error's type and code."""
+    code = code_of(error)
+    return type(error).__name__ if code is None else f"{type(error).__name__}({code})"
+
+
+def describe(error: BaseException) -> str:
+    """An error with its text, as one short line in which a server cannot forge another."""
+    try:
+        status = status_of(error) if error.__dict__ else None
+        text = str(error) if status is None else f"{status.code.name}: {status.message}"
+    except Exception:
+        text = ""
+    if len(text) > 200:
+        text = text[:200] + "..."
+    if not text.isprintable():
+        text = repr(text)[1:-1]
+    return f"{type(error).__name__}({text})"
+
+
+def log(event: Event, *, polling: bool) -> None:
+    if polling:
+        sort = "polls"
+    elif event.kind is EventKind.RETRY:
+        sort = "hedges" if event.reason is Reason.HEDGE else "retries"
+    else:
+        sort = "give-ups" if event.kind is EventKind.GAVE_UP else "recoveries"
+    level, error = _SORTS[sort][0], event.error
+    shown = level > DEBUG and logger.isEnabledFor(level) and _is_among_first(event, sort)
+    if shown:
+        _write(level, event, sort, None if error is None else label(error))
+    if logger.isEnabledFor(DEBUG) and not (shown and error is None):
+        _write(DEBUG, event, sort, None if error is None else describe(error))
+
+
+@atexit.register
+def start_afresh() -> None:
+    """Write what has been left out, and log each operation's next events in full."""
+    with _lock:
+        ended = list(_periods.items())
+        _periods.clear()
+    for operation, period in ended:
+        _summarise(operation, period)
+
+
+def _write(level: int, event: Event, sort: str, error: str | None) -> None:
+    fields = {
+        "kind": event.kind.value,
+        "operation": event.operation,
+        "attempt": event.attempt,
+        "error": error,
+        "wait": event.wait,
+        "elapsed": event.elapsed,
+        "reason": event.reason and event.reason.value,
+    }
+    extra = {f"anew_{name}": value for name, value in fields.items()}
+    logger.log(level, "%s: %s", event.operation, _SORTS[sort][1].format_map(fields), extra=extra)
+
+
+def _is_among_first(event: Event, sort: str) -> bool:
+    global _timer
+    now = clock.now()
+    period = _periods.get(event.operation)
+    if period is not None and not 0 <= now - period.began < _PERIOD:
+        _end_period(event.operation, now)
+    elif period is None and len(_periods) >= _MOST_OPERATIONS:
+        start_afresh()
+    with _lock:
+        period = _periods.get(event.operation) or _periods.setdefault(
+            event.operation, _Period(now, Counter())
+        )
+        if period.shown[sort] < _FEW:
+            period.shown[sort] += 1
+            return True
+        period.left_out[sort] += 1
+        if event.error is not None:
+            period.last_error = label(event.error)
+        # The last summary of a burst has no later event to write it, and its event loop may be gone.
+        if _timer is None or not _timer.is_alive():
+            _timer = threading.Timer(_PERIOD, _end_periods)
+            _timer.daemon = True
+            _timer.start()
+    return False
+
+
+def _end_periods() -> None:
+    global _timer
+    with _lock:
+        _timer = None
+        busy = [operation for operation, period in _periods.items() if period.left_out]
+    for operation in busy:
+        _end_period(operation, clock.now())
+
+
+def _end_period(operation: str, now: float) -> None:
+    """An operation stays on summaries for as long as its periods have something to sum up."""
+    with _lock:
+        period = _periods.pop(operation, None)
+        if period is not None and period.left_out and 0 <= now - period.began < 2 * _PERIOD:
+            _periods[operation] = _Period(now, period.shown)
+    if period is not None:
+        _summarise(operation, period)
+
+
+def _summarise(operation: str, period: _Period) -> None:
+    if period.left_out:
+        counts = ", ".join(f"{count:,} more {sort}" for sort, count in period.left_out.items())
+        last = period.last_error and f"; the last error was {period.last_error}"
+        extra = {"anew_kind": "summary", "anew_operation": operation, "anew_counts": dict(period.left_out)}
+        logger.log(
+            max(_SORTS[sort][0] for sort in period.left_out), "%s: %s%s", operation, counts, last, extra=extra
+        )

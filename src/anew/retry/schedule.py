@@ -1,0 +1,117 @@
+"""One call's waits: the doubling schedule or a wait generator, the server's hints, the cap and the jitter."""
+
+import os
+import random
+from collections.abc import Callable, Generator
+from datetime import timedelta
+from math import inf
+from numbers import Real
+from typing import Any
+
+import backoff
+
+from anew.errors.hints import Advice
+
+Waits = Generator[Any, Any, Any]
+WaitGenerator = Callable[[], Waits]
+Jitter = Callable[[float], float]
+
+_DEFAULT_CAP = 5.0
+_HINT_SPREAD = 0.1
+
+# Our own generator: workers that all call random.seed(0), or that were forked, must not retry in step.
+_random = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
+
+def twenty_percent(wait: float) -> float:
+    return wait * (0.8 + 0.4 * _random.random())
+
+
+class Schedule:
+    __slots__ = ("_cap", "_first", "_floor", "_jitter", "_last", "_max_wait", "_waits")
+
+    def __init__(self, first: float | WaitGenerator, max_wait: float | None, jitter: Jitter | None) -> None:
+        self._first = first
+        self._cap = self._max_wait = max_wait  # The default cap is known only with the first wait.
+        self._jitter = jitter
+        self._waits: Waits | None = None
+        self._last = 0.0  # The last wait, before jitter.
+        self._floor = 0.0  # A server's delay, which later waits grow from.
+
+    def next(self, cause: object, advice: Advice) -> float:
+        """The wait after `cause`, an error or a polled result. Raises `StopIteration` when there is none."""
+        if advice.delay is not None:
+            return self._hinted(advice.delay, advice.restarts_schedule)
+        first, shortest = self._first, 0.0
+        if isinstance(first, float):
+            wait = 2 * self._last if self._last > first / 2 else first
+        else:
+            wait = self._generated(first, cause)
+            if _comes_from(self._waits, backoff.runtime):  # Such a delay is usually a server's.
+                shortest = wait
+        cap = self._cap
+        if cap is None:
+            cap = self._cap = wait if wait > _DEFAULT_CAP else _DEFAULT_CAP
+        if self._floor:
+            wait = max(wait, 2 * self._floor)
+            if self._max_wait is None:
+                cap = max(cap, self._floor)
+            self._floor = min(2 * self._floor, cap)
+        self._last = wait = wait if wait < cap else cap
+        if self._jitter is None or not wait:
+            return wait
+        jittered = self._jitter(wait)
+        if self._jitter is not twenty_percent:
+            jittered = _seconds(jittered)
+        return max(jittered, min(shortest, wait)) if shortest else jittered
+
+    def span(self, count: float) -> float:
+        """About how long the next `count` waits will take, if they double."""
+        wait = max(self._last, self._floor)
+        cap = wait if self._cap == inf else max(wait, self._cap or _DEFAULT_CAP)
+        total = 0.0
+        while count > 0 and 0 < wait < cap:
+            wait, count = min(2 * wait, cap), count - 1
+            total += wait
+        return total + wait * count if wait else 0.0
+
+    def _hinted(self, delay: float, is_pushback: bool) -> float:
+        if is_pushback:  # gRFC A6: wait exactly that long, and then start again.
+            self._waits, self._last, self._floor = None, 0.0, 0.0
+            return delay
+        self._floor = delay
+        return delay if self._jitter is None else delay * (1 + _HINT_SPREAD * _random.random())
+
+    def _generated(self, start: WaitGenerator, cause: object) -> float:
+        if self._waits is None:
+            self._waits = start()
+            self._waits.send(None)
+            if self._cap is None and _is_bounded(self._waits):
+                self._cap = inf
+        try:
+            return _seconds(self._waits.send(cause))
+        except OverflowError:  # An uncapped backoff.expo of floats overflows after 1,024 steps.
+            self._first = self._last
+            return self._last
+
+
+def _comes_from(waits: Any, function: Callable[..., Waits]) -> bool:
+    return getattr(waits, "gi_code", None) is function.__code__
+
+
+def _is_bounded(waits: Any) -> bool:
+    """Whether the user has said how long the waits get, so that the default cap would overrule them."""
+    if _comes_from(waits, backoff.constant) or _comes_from(waits, backoff.runtime):
+        return True
+    frame = getattr(waits, "gi_frame", None)
+    return frame is not None and frame.f_locals.get("max_value") is not None
+
+
+def _seconds(wait: object) -> float:
+    if isinstance(wait, timedelta):
+        wait = wait.total_seconds()
+    if isinstance(wait, bool) or not isinstance(wait, Real) or wait != wait:
+        raise TypeError(f"a wait must be a number of seconds, not {wait!r:.40}")
+    return max(float(wait), 0.0)  # A time computed from a date may already have passed.

@@ -10,6 +10,7 @@ from anew.errors.chain import related
 from anew.errors.messages import load_messages
 from anew.errors.retry_after import delay_in, seconds_in
 from anew.errors.sources import (
+    GRPC,
     SOURCES,
     UNKNOWN,
     VOUCHED,
@@ -49,13 +50,14 @@ def advice_of(error: Any) -> Advice:
     The longest delay counts, and a refusal overrides it. An error that says nothing gives `NO_ADVICE` itself.
     """
     try:
-        source = SOURCES.get(type(error))
-        if (
-            (source is UNKNOWN or (source is VOUCHED and error.retry_after is None))
-            and error.__cause__ is None
-            and not hasattr(error, "status")
-        ):
-            return NO_ADVICE
+        source = SOURCES[type(error)]
+    except KeyError:
+        source = source_of(type(error))
+    try:
+        if error.__cause__ is None and not source.group:
+            if source is UNKNOWN or (source is VOUCHED and error.retry_after is None):
+                return _own_advice(error) if hasattr(error, "status") else NO_ADVICE
+            return _own_advice(error)
         return reduce(_combine, map(_own_advice, related(error, contexts=False)))
     except Exception:
         return NO_ADVICE
@@ -90,6 +92,8 @@ def _own_advice(error: Any) -> Advice:
     advice = NO_ADVICE
     try:
         source = source_of(type(error))
+        if source is GRPC and not error.trailing_metadata():  # The usual RPC error needs no Status.
+            return _BY_CODE.get(error.code(), NO_ADVICE)
         if status := status_of(error):
             advice = _combine(_BY_CODE.get(status.code, NO_ADVICE), _pushback(error))
             advice = _combine(advice, payload_of(status, RETRY_INFO_KEY, _retry_info) or NO_ADVICE)

@@ -1,16 +1,21 @@
 """Tables of readers, keyed by the names of exception classes."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def _name_of(kind: type) -> str:
-    """`package.Class`. The modules in between are left out, as they change from release to release."""
-    return f"{str(kind.__module__).partition('.')[0]}.{kind.__name__}"
+@lru_cache(maxsize=256)
+def _names(kind: type) -> list[str]:
+    """`package.Class` for each base. The modules in between are left out, as releases move them."""
+    return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__]
 
 
 def find(table: Mapping[str, T], kind: type) -> T | None:
     """The entry for `kind`, or for the nearest of its bases that has one."""
-    return next((table[name] for name in map(_name_of, kind.__mro__) if name in table), None)
+    for name in _names(kind):
+        if name in table:
+            return table[name]
+    return None

@@ -1,0 +1,137 @@
+"""The promise itself: who may start a key's handler, and what every other attempt is told."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from anew.grpc.once.protocol import Verdict
+from anew.grpc.once.record import Claim, Outcome, decode, encode
+from anew.grpc.once.store import State, Store, StoreError
+
+Start = Callable[[], Awaitable[tuple[Outcome, BaseException | None]]]
+
+# Records are kept this much of `keep` longer than calls may last. Half of it is for clocks that differ,
+# and half for a call that claims to have begun in the future.
+_MARGIN = 0.1
+_FIRST_POLL, _LAST_POLL = 0.004, 0.25
+_WRITE_TIME = 1.0  # From a handler's timeout until other replicas can read of it.
+
+
+class Ticket(NamedTuple):
+    """What an attempt asks for."""
+
+    name: str  # Stands for the method, the caller and the key.
+    digest: bytes
+    store: str | None  # The store that holds the record, if an earlier attempt ran.
+    began: float  # No attempt of this call is older.
+
+
+class Answer(NamedTuple):
+    outcome: Outcome
+    store: str | None = None
+    bug: BaseException | None = None  # Given only to the attempt that started the handler.
+
+
+class Keeper:
+    def __init__(self, store: Store, keep: float, timeout: float, max_running: int, max_record: int) -> None:
+        self._store, self._keep, self._timeout = store, keep, timeout
+        self._max_running, self._max_record = max_running, max_record
+        self._life = keep * (1 + _MARGIN)
+        self._running: dict[str, tuple[bytes, asyncio.Task[Answer]]] = {}
+
+    async def answer(self, ticket: Ticket, start: Start) -> Answer:
+        """Start the handler if this attempt may. Else wait for whoever has, or say why not."""
+        name, digest, expected, _ = ticket
+        watched: Claim | None = None  # Another process's claim, and the store in which it was seen.
+        seen_in, pause = None, _FIRST_POLL
+        while name not in self._running:
+            claim = encode(Claim(digest, os.urandom(8), time.time() + self._timeout))
+            try:
+                store, state, stored = await self._store.claim(name, claim, expected, self._timeout + self._life)
+            except BaseException as error:
+                self._store.settle(name, claim, None, 0)
+                if not isinstance(error, StoreError):
+                    raise
+                # A refusal would let the client move a key that is running to the store that comes back.
+                if watched is None:
+                    return refusal(StatusCode.UNAVAILABLE, str(error))
+            else:
+                if state is State.WON:
+                    if name not in self._running:
+                        return await self._start(ticket, claim, store, start)
+                    self._store.settle(name, claim, None, 0)
+                    break
+                if state is State.OTHER_STORE:
+                    if seen_in in (None, store):
+                        return stale(store, "the call expects another store of once-only records")
+                    return _unknown(store, "the store of once-only records changed while the handler ran")
+                record = decode(stored)
+                if record is None:
+                    return _unknown(store, "the handler has run, and its record is lost or damaged")
+                if record.digest != digest:
+                    return _ANOTHER_REQUEST
+                if isinstance(record, Outcome):
+                    return Answer(record, store)
+                if state is State.ABANDONED:
+                    return _unknown(store, "the process that ran the handler has gone silent")
+                watched, seen_in, expected = record, store, expected or store
+            if time.time() > watched.until + _WRITE_TIME:
+                return _unknown(seen_in, "the handler has passed its timeout and left no outcome")
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, _LAST_POLL)
+        running_digest, task = self._running[name]
+        if running_digest != digest:
+            return _ANOTHER_REQUEST
+        return (await asyncio.shield(task))._replace(bug=None)
+
+    async def drain(self) -> None:
+        while self._running:
+            await asyncio.wait([task for _, task in self._running.values()])
+        await self._store.flush()
+
+    async def _start(self, ticket: Ticket, claim: bytes, store: str, start: Start) -> Answer:
+        name = ticket.name
+        # Checked only now, since a record may expire at any moment before the claim is made.
+        if not -self._keep * _MARGIN / 2 < time.time() - ticket.began < self._keep:
+            refused = stale(store, "the call is older than the once-only records that the server keeps")
+        elif len(self._running) >= self._max_running:
+            refused = refusal(StatusCode.UNAVAILABLE, "too many once-only handlers are running")
+        else:
+            task = asyncio.create_task(self._run(ticket, claim, store, start))
+            self._running[name] = ticket.digest, task
+            task.add_done_callback(lambda _: self._running.pop(name))
+            return await asyncio.shield(task)
+        self._store.settle(name, claim, None, 0)
+        return refused
+
+    async def _run(self, ticket: Ticket, claim: bytes, store: str, start: Start) -> Answer:
+        lost = "the handler was interrupted"
+        record: bytes | None = b""
+        try:
+            outcome, bug = await start()
+            record = None if outcome.verdict is Verdict.REFUSED else encode(outcome)
+            lost = "the handler has run, and its response was too large to keep"
+            return Answer(outcome, store, bug)
+        finally:
+            if record is not None and not 0 < len(record) <= self._max_record:
+                record = encode(_unknown(store, lost).outcome._replace(digest=ticket.digest))
+            self._store.settle(ticket.name, claim, record, self._life)
+
+
+def refusal(code: StatusCode, details: str) -> Answer:
+    return Answer(Outcome(b"", Verdict.REFUSED, code, details))
+
+
+def stale(store: str, details: str) -> Answer:
+    return Answer(Outcome(b"", Verdict.STALE, StatusCode.UNAVAILABLE, details), store)
+
+
+def _unknown(store: str | None, details: str) -> Answer:
+    return Answer(Outcome(b"", Verdict.UNKNOWN, StatusCode.UNKNOWN, details), store)
+
+
+_ANOTHER_REQUEST = refusal(StatusCode.INVALID_ARGUMENT, "this idempotency key was used for another request")

@@ -1,0 +1,67 @@
+-- One batch of claims and settlements from one process. Running it twice does no harm.
+local prefix, owner, number, silence, checks = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+local fence, identity, day = prefix .. 'batch:' .. owner, prefix .. 'store', 86400000
+local refusal
+
+-- A batch that was given up may still arrive, and must not claim again what a later one has freed.
+if tonumber(redis.call('GET', fence) or 0) > tonumber(number) then return end
+if redis.pcall('SET', fence, number, 'PX', day).err then
+    -- Redis is full. It lets a script go on once that has made a write that needs no memory,
+    -- and handlers that have started must still get their outcomes stored.
+    refusal = 'M'
+    redis.call('PEXPIRE', fence, day)
+    redis.call('SET', fence, number, 'PX', day)
+end
+redis.call('SET', prefix .. 'alive:' .. owner, '', 'PX', silence)
+
+local function info(section, field)
+    local text = redis.call('INFO', section)
+    local _, last = string.find(text, '\n' .. field .. ':', 1, true)
+    return string.match(text, '^%S+', last + 1)
+end
+
+if checks == '1' and info('memory', 'maxmemory_policy') ~= 'noeviction' then
+    refusal = 'E'
+    redis.call('DEL', identity)
+end
+
+-- Records can be lost in a restart, a failover or a flush, and each of those changes the id.
+local history = info('server', 'run_id') .. info('replication', 'master_replid')
+local known = redis.call('GET', identity) or ''
+local store = string.sub(known, 1, 16)
+if known ~= store .. history then
+    store = string.sub(redis.sha1hex(history .. table.concat(redis.call('TIME'), '.')), 1, 16)
+    redis.call('SET', identity, store .. history)
+end
+
+local function claim(key, found, mine, expected, life)
+    if found == mine then return 'W' end
+    if found then
+        if string.sub(found, 1, 1) ~= '@' then return 'F' .. found end
+        local alive = redis.call('EXISTS', prefix .. 'alive:' .. string.sub(found, 2, 17)) == 1
+        return (alive and 'F' or 'A') .. string.sub(found, 18)
+    end
+    if refusal then return refusal end
+    if expected ~= '' and expected ~= store then return 'O' end
+    redis.call('SET', key, mine, 'PX', life)
+    return 'W'
+end
+
+-- The reply is one string, which Python reads much faster than an array.
+local reply, at = {refusal or '-', store}, 6
+while at <= #ARGV do
+    local action, name, life, mine, rest = struct.unpack('>c1Bc0I8Bc0I4c0', ARGV[at])
+    local key = prefix .. 'key:' .. name
+    local found = redis.call('GET', key)
+    mine, life = '@' .. owner .. mine, string.format('%d', life)
+    if action == 'C' then
+        local result = claim(key, found, mine, rest, life)
+        reply[#reply + 1] = struct.pack('>I4c0', #result, result)
+    elseif action == 'F' then
+        if found == mine then redis.call('DEL', key) end
+    elseif found == mine or not found then
+        redis.call('SET', key, rest, 'PX', life)
+    end
+    at = at + 1
+end
+return table.concat(reply)

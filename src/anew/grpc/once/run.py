@@ -1,0 +1,80 @@
+"""Running a once-only handler apart from its RPC, and what its end says about its effect."""
+
+import asyncio
+import inspect
+from typing import Any, NamedTuple
+
+from grpc import StatusCode
+
+from anew.errors.retryable import RetryableError
+from anew.errors.status import StatusError
+from anew.grpc.once.context import Recorder, SyncRecorder
+from anew.grpc.once.protocol import NotAppliedError, Verdict
+from anew.grpc.once.record import Outcome
+from anew.grpc.server.replies import reply_to, with_sent_once
+from anew.retry import clock
+from anew.retry.events import logger
+from anew.retry.scope import Deadline
+
+
+class Job(NamedTuple):
+    """All that a handler needs of the attempt that starts it."""
+
+    method: str
+    handler: Any
+    requests: list[Any]
+    digest: bytes
+    context: Any
+    peer: tuple[Any, ...]
+
+
+async def run(job: Job, timeout: float) -> tuple[Outcome, BaseException | None]:
+    """The outcome, and the handler's exception if that was a bug."""
+    method, handler = job.method, job.handler
+    function = handler.stream_unary if handler.request_streaming else handler.unary_unary
+    is_async = inspect.iscoroutinefunction(function)
+    deadline = clock.now() + timeout
+    stream = job.requests if handler.request_streaming else []
+    context = (Recorder if is_async else SyncRecorder)(job.context, job.peer, stream, deadline)
+    request = context.requests() if handler.request_streaming else job.requests[0]
+    scope = Deadline(deadline, deadline)
+    verdict, response, bug = Verdict.DONE, b"", None
+    try:
+        with scope:
+            result = await (function(request, context) if is_async else asyncio.to_thread(function, request, context))
+        code, details, trailers = context.aborted or (context.code(), context.details(), context.trailing_metadata())
+        if code is StatusCode.OK:
+            response = handler.response_serializer(result) if handler.response_serializer else result
+            if not isinstance(response, bytes):
+                raise TypeError(f"a response must be serialized to bytes, not {type(response).__name__}")
+    except (Exception, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
+        response = b""
+        if context.aborted:
+            code, details, trailers = context.aborted
+        else:
+            reply = reply_to(error, context, method, deadline)
+            code, details, trailers = reply.code, reply.message, reply.trailers
+            bug = error if reply.is_bug else None
+            if isinstance(error, NotAppliedError) and not scope.has_sent_once():
+                verdict = Verdict.REFUSED
+            elif not _is_deliberate(error):
+                verdict = Verdict.UNKNOWN
+    if code is not StatusCode.OK and scope.has_sent_once():
+        trailers = with_sent_once(trailers, failed=True)
+    for callback in context.finish():
+        try:
+            callback()
+        except Exception:
+            logger.exception("%s: a done callback failed", method)
+    # grpcio never sends a status whose message has a lone surrogate.
+    details = str(details).encode(errors="replace").decode()
+    return Outcome(job.digest, verdict, code, details, context.headers, trailers, response), bug
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    if isinstance(error, ExceptionGroup):
+        return all(map(_is_deliberate, error.exceptions))
+    return isinstance(error, StatusError | RetryableError)

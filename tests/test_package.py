@@ -20,7 +20,8 @@ PUBLIC = {
         get_grpc_retryable_error_codes has_retry_hint is_absl_status_retryable_error is_coordination_error
         is_grpc_retryable_error is_retryable is_transient
         make_coordination_error retrying status_of time_left""",
-    "anew.grpc": "CHANNEL_OPTIONS client_interceptors server_interceptor wrap_channel",
+    "anew.grpc": """CHANNEL_OPTIONS MemoryStore NotAppliedError Once OutcomeUnknownError RedisStore
+        client_interceptors server_interceptor wrap_channel""",
     "anew.otel": "hook",
     "anew.testing": "Fault inject_faults instant",
 }

@@ -1,5 +1,6 @@
 """Everything that leans on grpcio's faults or private names. Each has a test in `tests/test_quirks.py`."""
 
+import gc
 from typing import Any
 
 
@@ -12,3 +13,12 @@ def stub_method(function: Any) -> tuple[object, str] | None:
     if not isinstance(method, bytes):
         return None
     return getattr(function, "_references", [function])[0], method.decode(errors="replace")
+
+
+def async_contexts_behind(context: Any) -> list[Any]:
+    """The async context that a sync handler's context stands for; none if a wrapper hides it.
+
+    Only that one can read past the end of a request stream, and grpcio keeps it in a C field.
+    """
+    native = getattr(context.invocation_metadata, "__self__", None)  # Past wrappers that only forward.
+    return [field for field in gc.get_referents(native) if type(field).__name__ == "_ServicerContext"]

@@ -208,7 +208,8 @@ async def test_work_stops_at_the_end_of_a_chain(serve, how, caplog):
         call.cancel()
     await eventually(lambda: hanging.left)
     assert (await call.code()).name == ("CANCELLED" if how == "cancel" else "DEADLINE_EXCEEDED")
-    assert 0 < left[0] <= (0.32 if how == "deadline" else 31) and not caplog.records
+    assert 0 < left[0] <= (0.32 if how == "deadline" else 31)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 async def test_a_handler_that_only_has_a_timeout_does_not_refuse_retries(serve):

@@ -7,7 +7,7 @@ import grpc
 from grpc import StatusCode
 
 from anew.errors.status import parse_code
-from anew.grpc.once.record import Pairs
+from anew.grpc.once.protocol import Pairs
 from anew.retry import clock
 
 
@@ -81,6 +81,8 @@ class Recorder:
         return self._details
 
     def set_details(self, details: str) -> None:
+        if not isinstance(details, str):
+            raise TypeError(f"details must be text, not {type(details).__name__}")
         self._details = details
 
     def trailing_metadata(self) -> Pairs:

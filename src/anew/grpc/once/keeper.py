@@ -51,7 +51,9 @@ class Keeper:
         while name not in self._running:
             claim = encode(Claim(digest, os.urandom(8), time.time() + self._timeout))
             try:
-                store, state, stored = await self._store.claim(name, claim, expected, self._timeout + self._life)
+                store, state, stored = await self._store.claim(
+                    name, claim, expected, self._timeout + self._life
+                )
             except BaseException as error:
                 self._store.settle(name, claim, None, 0)
                 if not isinstance(error, StoreError):

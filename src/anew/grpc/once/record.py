@@ -8,9 +8,7 @@ from zlib import crc32
 from grpc import StatusCode
 
 from anew.errors.status import CODES_BY_NUMBER
-from anew.grpc.once.protocol import Verdict
-
-Pairs = tuple[tuple[str, str | bytes], ...]
+from anew.grpc.once.protocol import Pairs, Verdict
 
 DIGEST_SIZE = 16
 

@@ -52,7 +52,8 @@ local reply, at = {refusal or '-', store}, 6
 while at <= #ARGV do
     local action, name, life, mine, rest = struct.unpack('>c1Bc0I8Bc0I4c0', ARGV[at])
     local key = prefix .. 'key:' .. name
-    local found = redis.call('GET', key)
+    local found = redis.pcall('GET', key)
+    if type(found) == 'table' then found = '' end -- A value of another type is a damaged record.
     mine, life = '@' .. owner .. mine, string.format('%d', life)
     if action == 'C' then
         local result = claim(key, found, mine, rest, life)

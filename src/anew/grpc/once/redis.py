@@ -57,7 +57,13 @@ class RedisStore:
         self._heartbeat = checks.seconds("heartbeat", heartbeat)
         if not 0.01 <= self._heartbeat <= 3600:
             raise ValueError(f"heartbeat must be between 0.01 and 3600 seconds, not {heartbeat!r}")
-        self._pool, self._prefix = client.connection_pool, prefix
+        # Not the client's own commands, which cost twice the CPU and retry for seconds before they fail.
+        pool, ours = (
+            client.connection_pool,
+            {"retry": None, "socket_timeout": None, "decode_responses": False},
+        )
+        self._connection = pool.connection_class(**{**pool.connection_kwargs, **ours})
+        self._prefix = prefix
         self._script = files(__package__).joinpath("redis.lua").read_bytes()
         self._sha = sha1(self._script, usedforsecurity=False).hexdigest()
         self._queue: deque[_Command] = deque()
@@ -113,9 +119,6 @@ class RedisStore:
         self._due.set()
 
     async def _keep_sending(self) -> None:
-        # Not the client's own commands: they cost twice the CPU, and retry for seconds before they fail.
-        settings = {**self._pool.connection_kwargs, "socket_timeout": None, "decode_responses": False}
-        connection = self._pool.connection_class(**settings)
         loop = asyncio.get_running_loop()
 
         def tick() -> None:
@@ -123,23 +126,23 @@ class RedisStore:
             ticker = loop.call_later(self._heartbeat / 2, tick)
             self._due.set()
 
-        ticker = loop.call_soon(tick)
+        ticker: asyncio.Handle = loop.call_soon(tick)
         try:
             while True:
                 await self._due.wait()
                 self._due.clear()
                 while self._trouble is _DOWN or self._has_work():
-                    await self._send_batch(connection)
+                    await self._send_batch()
                     if self._trouble is _DOWN:
                         await asyncio.sleep(_PAUSE)
         finally:
             ticker.cancel()
-            await connection.disconnect(nowait=True)
+            await self._connection.disconnect(nowait=True)
 
     def _has_work(self) -> bool:
         return bool(self._queue or (self._held and clock.now() >= self._next_beat))
 
-    async def _send_batch(self, connection: Any) -> None:
+    async def _send_batch(self) -> None:
         """Commands leave the queue only once Redis has answered, so an outcome outlasts an outage."""
         batch: list[_Command] = []
         size = 0
@@ -151,13 +154,13 @@ class RedisStore:
         try:
             async with asyncio.timeout(_PATIENCE):
                 try:
-                    reply = await self._run(connection, batch, "EVALSHA", self._sha)
+                    reply = await self._run(batch, "EVALSHA", self._sha)
                 except Exception:
                     # The connection had died while idle, or this Redis has yet to see the script.
-                    await connection.disconnect(nowait=True)
-                    reply = await self._run(connection, batch, "EVAL", self._script)
+                    await self._connection.disconnect(nowait=True)
+                    reply = await self._run(batch, "EVAL", self._script)
         except Exception as error:
-            await connection.disconnect(nowait=True)
+            await self._connection.disconnect(nowait=True)
             self._report(_DOWN, error)
             for command in self._queue:
                 if command.answer and not command.answer.done():
@@ -166,7 +169,7 @@ class RedisStore:
         else:
             self._deliver(reply, [self._queue.popleft().answer for _ in batch])
 
-    async def _run(self, connection: Any, batch: list[_Command], *script: str | bytes) -> bytes:
+    async def _run(self, batch: list[_Command], *script: str | bytes) -> bytes:
         now = clock.now()
         self._number += 1
         self._next_beat = now + self._heartbeat / 2
@@ -174,8 +177,8 @@ class RedisStore:
         if checks_policy := now >= self._next_check or self._trouble is not None or script[0] == "EVAL":
             self._next_check = now + 1
         head = self._prefix, self._owner, self._number, ceil(self._heartbeat * _BEATS * 1000), +checks_policy
-        await connection.send_command(*script, 0, *head, *[command.data for command in batch])
-        reply: bytes = await connection.read_response()
+        await self._connection.send_command(*script, 0, *head, *[command.data for command in batch])
+        reply: bytes = await self._connection.read_response()
         return reply
 
     def _deliver(self, reply: bytes, answers: "list[asyncio.Future[Lookup] | None]") -> None:

@@ -14,7 +14,7 @@ from anew.grpc.once.record import Outcome
 from anew.grpc.server.replies import reply_to, with_sent_once
 from anew.retry import clock
 from anew.retry.events import logger
-from anew.retry.scope import Deadline
+from anew.retry.scope import Deadline, current
 
 
 class Job(NamedTuple):
@@ -37,12 +37,19 @@ async def run(job: Job, timeout: float) -> tuple[Outcome, BaseException | None]:
     stream = job.requests if handler.request_streaming else []
     context = (Recorder if is_async else SyncRecorder)(job.context, job.peer, stream, deadline)
     request = context.requests() if handler.request_streaming else job.requests[0]
+    current.set(None)  # This task outlives whatever was around the attempt that started it.
     scope = Deadline(deadline, deadline)
     verdict, response, bug = Verdict.DONE, b"", None
     try:
         with scope:
-            result = await (function(request, context) if is_async else asyncio.to_thread(function, request, context))
-        code, details, trailers = context.aborted or (context.code(), context.details(), context.trailing_metadata())
+            result = await (
+                function(request, context) if is_async else asyncio.to_thread(function, request, context)
+            )
+        code, details, trailers = context.aborted or (
+            context.code(),
+            context.details(),
+            context.trailing_metadata(),
+        )
         if code is StatusCode.OK:
             response = handler.response_serializer(result) if handler.response_serializer else result
             if not isinstance(response, bytes):
@@ -55,7 +62,7 @@ async def run(job: Job, timeout: float) -> tuple[Outcome, BaseException | None]:
         if context.aborted:
             code, details, trailers = context.aborted
         else:
-            reply = reply_to(error, context, method, deadline)
+            reply = reply_to(error, context, method, scope)
             code, details, trailers = reply.code, reply.message, reply.trailers
             bug = error if reply.is_bug else None
             if isinstance(error, NotAppliedError) and not scope.has_sent_once():

@@ -12,8 +12,6 @@ from anew.retry.scope import Scope
 
 
 class Context:
-    __slots__ = ("_context", "_scope", "_upload")
-
     def __init__(self, context: Any, scope: Scope, upload: Upload | None) -> None:
         self._context, self._scope, self._upload = context, scope, upload
 
@@ -38,8 +36,6 @@ class Context:
 
 class SyncContext(Context):
     """Adds the getters that grpcio gives only to async handlers."""
-
-    __slots__ = ("_set",)
 
     def __init__(self, context: Any, scope: Scope, upload: Upload | None) -> None:
         super().__init__(context, scope, upload)

@@ -1,4 +1,4 @@
-"""What runs around an ordinary handler. It is of the handler's kind, by which grpcio chooses how to run it."""
+"""What runs around an ordinary handler. It is of the same kind, by which grpcio chooses how to run it."""
 
 import asyncio
 import inspect
@@ -95,7 +95,8 @@ def _scope(context: Any) -> Deadline:
 
 
 async def _fail(error: BaseException, context: Context, method: str, scope: Deadline) -> None:
-    # A CancelledError that the handler only met, as from a cancelled call, would leave the RPC without a status.
+    # A CancelledError that the handler only met, as from a cancelled call,
+    # would leave the RPC without a status.
     task = asyncio.current_task()
     if isinstance(error, asyncio.CancelledError) and (task is None or task.cancelling()):
         raise error
@@ -114,4 +115,4 @@ def _reply(error: BaseException, context: Context, method: str, scope: Deadline)
         if scope.has_sent_once():
             mark_sent_once(context, raised=True)
         raise error  # The client has gone, or the server is stopping.
-    return reply_to(error, context, method, scope.deadline)
+    return reply_to(error, context, method, scope)

@@ -39,5 +39,9 @@ class _Interceptor(grpc.aio.ServerInterceptor):
             is_once = self._once is not None and self._once.covers(method, handler)
             self._known[method] = handler, ours, is_once
         metadata = handler_call_details.invocation_metadata
-        special = self._once.intercept(method, handler, metadata) if is_once and self._once else refuse_if_expected(metadata)
+        special = (
+            self._once.intercept(method, handler, metadata)
+            if is_once and self._once
+            else refuse_if_expected(metadata)
+        )
         return special or ours or rebuild(handler, partial(guard, method, Upload()))

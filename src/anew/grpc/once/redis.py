@@ -118,15 +118,13 @@ class RedisStore:
         self._timer = None
         self._due.set()
 
-    async def _keep_sending(self) -> None:
-        loop = asyncio.get_running_loop()
-
-        def tick() -> None:
-            nonlocal ticker
-            ticker = loop.call_later(self._heartbeat / 2, tick)
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(self._heartbeat / 2)
             self._due.set()
 
-        ticker: asyncio.Handle = loop.call_soon(tick)
+    async def _keep_sending(self) -> None:
+        ticker = asyncio.create_task(self._tick())
         try:
             while True:
                 await self._due.wait()

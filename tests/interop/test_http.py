@@ -293,3 +293,12 @@ async def test_a_post_that_waited_in_vain_for_the_pool_has_not_run(web):
         async with http.stream("GET", web.play("stall_body")):
             error = await failure(http.post(web.url, timeout=httpx.Timeout(30, pool=0.01)))
     assert isinstance(error, httpx.PoolTimeout) and is_transient(error)
+
+
+async def test_the_plain_timeout_error_of_aiohttps_total_limit_shows_the_post(web):
+    aiohttp = pytest.importorskip("aiohttp", reason="needs aiohttp")
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=0.3)) as session:
+        url = web.play("stall", "stall")
+        get, post = await asyncio.gather(failure(session.get(url)), failure(session.post(url)))
+    assert type(get) is type(post) is TimeoutError and is_transient(get)
+    assert not is_transient(post) or "POST" not in web.methods  # A busy machine may not have connected yet.

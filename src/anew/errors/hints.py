@@ -23,7 +23,6 @@ from anew.errors.sources import (
 
 PUSHBACK_KEY = "grpc-retry-pushback-ms"
 RETRY_INFO_KEY = "type.googleapis.com/google.rpc.RetryInfo"
-REFUSAL = -1.0
 
 
 class Advice(NamedTuple):
@@ -70,12 +69,6 @@ def has_retry_hint(error: object) -> bool:
     """
     leaves = related(error, causes=False, contexts=False) if isinstance(error, BaseException) else [error]
     return reduce(_combine, map(_own_advice, leaves)).delay is not None
-
-
-def retry_hint(error: object) -> float | None:
-    """The seconds that the server asks us to wait, `REFUSAL`, or `None` if it said nothing."""
-    advice = advice_of(error)
-    return REFUSAL if advice.refused else advice.delay
 
 
 def _combine(one: Advice, other: Advice) -> Advice:

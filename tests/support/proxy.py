@@ -1,0 +1,59 @@
+"""A loopback TCP proxy that can cut its connections, lose replies, and hold back requests."""
+
+import asyncio
+from contextlib import suppress
+
+
+class Proxy:
+    """`async with Proxy(port) as proxy:` listens on `proxy.port`. New connections go to `targets` in turn."""
+
+    def __init__(self, *targets):
+        self.targets = list(targets)
+        self.loses_replies = False  # A reply cuts its connection instead of arriving.
+        self.held = None  # While this is a list, requests go into it and no further.
+        self._turn = 0
+        self._writers, self._tasks = set(), set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._connect, "127.0.0.1", 0)
+        self.port = self._server.sockets[0].getsockname()[1]
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        while self._tasks:
+            self.cut()
+            await asyncio.wait(self._tasks, timeout=0.1)
+
+    def cut(self):
+        for writer in self._writers:
+            writer.transport.abort()
+
+    async def _connect(self, reader, writer):
+        task, writers = asyncio.current_task(), [writer]
+        self._tasks.add(task)
+        self._turn += 1
+        try:
+            with suppress(OSError):
+                port = self.targets[self._turn % len(self.targets)]
+                back_reader, back_writer = await asyncio.open_connection("127.0.0.1", port)
+                writers.append(back_writer)
+                self._writers.update(writers)
+                await asyncio.gather(
+                    self._pipe(reader, back_writer, False), self._pipe(back_reader, writer, True)
+                )
+        finally:
+            writer.transport.abort()
+            self._writers.difference_update(writers)
+            self._tasks.discard(task)
+
+    async def _pipe(self, reader, writer, replies):
+        with suppress(OSError):
+            while (data := await reader.read(65536)) and not writer.is_closing():
+                if replies and self.loses_replies:
+                    break
+                if not replies and self.held is not None:
+                    self.held.append(data)
+                else:
+                    writer.write(data)
+        writer.close()

@@ -1,9 +1,9 @@
 """The promise itself: who may start a key's handler, and what every other attempt is told."""
 
 import asyncio
-import os
+import itertools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import NamedTuple
 
 from grpc import StatusCode
@@ -19,6 +19,8 @@ Start = Callable[[], Awaitable[tuple[Outcome, BaseException | None]]]
 _MARGIN = 0.1
 _FIRST_POLL, _LAST_POLL = 0.004, 0.25
 _WRITE_TIME = 1.0  # From a handler's timeout until other replicas can read of it.
+
+_serials = itertools.count()
 
 
 class Ticket(NamedTuple):
@@ -36,12 +38,34 @@ class Answer(NamedTuple):
     bug: BaseException | None = None  # Given only to the attempt that started the handler.
 
 
+class _Flight:
+    """A handler that runs in this process. An attempt that is cancelled stops only its own waiting."""
+
+    def __init__(self, digest: bytes) -> None:
+        self.digest = digest
+        self._waiters: list[asyncio.Future[Answer]] = []
+
+    def launch(self, work: Coroutine[None, None, None]) -> Awaitable[Answer]:
+        waiter = self.join()  # First, because an eager task can end before it is returned.
+        self._task = asyncio.create_task(work)
+        return waiter
+
+    def join(self) -> Awaitable[Answer]:
+        self._waiters.append(asyncio.get_running_loop().create_future())
+        return self._waiters[-1]
+
+    def land(self, answer: Answer) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(answer)
+
+
 class Keeper:
     def __init__(self, store: Store, keep: float, timeout: float, max_running: int, max_record: int) -> None:
         self._store, self._keep, self._timeout = store, keep, timeout
         self._max_running, self._max_record = max_running, max_record
         self._life = keep * (1 + _MARGIN)
-        self._running: dict[str, tuple[bytes, asyncio.Task[Answer]]] = {}
+        self._running: dict[str, _Flight] = {}
 
     async def answer(self, ticket: Ticket, start: Start) -> Answer:
         """Start the handler if this attempt may. Else wait for whoever has, or say why not."""
@@ -49,7 +73,7 @@ class Keeper:
         watched: Claim | None = None  # Another process's claim, and the store in which it was seen.
         seen_in, pause = None, _FIRST_POLL
         while name not in self._running:
-            claim = encode(Claim(digest, os.urandom(8), time.time() + self._timeout))
+            claim = encode(Claim(digest, next(_serials), time.time() + self._timeout))
             try:
                 store, state, stored = await self._store.claim(
                     name, claim, expected, self._timeout + self._life
@@ -85,43 +109,43 @@ class Keeper:
                 return _unknown(seen_in, "the handler has passed its timeout and left no outcome")
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LAST_POLL)
-        running_digest, task = self._running[name]
-        if running_digest != digest:
+        flight = self._running[name]
+        if flight.digest != digest:
             return _ANOTHER_REQUEST
-        return (await asyncio.shield(task))._replace(bug=None)
+        return (await flight.join())._replace(bug=None)
 
     async def drain(self) -> None:
         while self._running:
-            await asyncio.wait([task for _, task in self._running.values()])
+            await next(iter(self._running.values())).join()
         await self._store.flush()
 
     async def _start(self, ticket: Ticket, claim: bytes, store: str, start: Start) -> Answer:
-        name = ticket.name
         # Checked only now, since a record may expire at any moment before the claim is made.
         if not -self._keep * _MARGIN / 2 < time.time() - ticket.began < self._keep:
             refused = stale(store, "the call is older than the once-only records that the server keeps")
         elif len(self._running) >= self._max_running:
             refused = refusal(StatusCode.UNAVAILABLE, "too many once-only handlers are running")
         else:
-            task = asyncio.create_task(self._run(ticket, claim, store, start))
-            self._running[name] = ticket.digest, task
-            task.add_done_callback(lambda _: self._running.pop(name))
-            return await asyncio.shield(task)
-        self._store.settle(name, claim, None, 0)
+            flight = self._running[ticket.name] = _Flight(ticket.digest)
+            return await flight.launch(self._run(ticket, claim, store, start))
+        self._store.settle(ticket.name, claim, None, 0)
         return refused
 
-    async def _run(self, ticket: Ticket, claim: bytes, store: str, start: Start) -> Answer:
-        lost = "the handler was interrupted"
-        record: bytes | None = b""
+    async def _run(self, ticket: Ticket, claim: bytes, store: str, start: Start) -> None:
+        answer = None
         try:
             outcome, bug = await start()
-            record = None if outcome.verdict is Verdict.REFUSED else encode(outcome)
-            lost = "the handler has run, and its response was too large to keep"
-            return Answer(outcome, store, bug)
+            answer = Answer(outcome, store, bug)
         finally:
-            if record is not None and not 0 < len(record) <= self._max_record:
-                record = encode(_unknown(store, lost).outcome._replace(digest=ticket.digest))
+            answer = answer or _unknown(store, "the handler was interrupted", ticket.digest)
+            record = None if answer.outcome.verdict is Verdict.REFUSED else encode(answer.outcome)
+            if record and len(record) > self._max_record:
+                lost = _unknown(
+                    store, "the handler has run, and its response was too large to keep", ticket.digest
+                )
+                record = encode(lost.outcome)
             self._store.settle(ticket.name, claim, record, self._life)
+            self._running.pop(ticket.name).land(answer)
 
 
 def refusal(code: StatusCode, details: str) -> Answer:
@@ -132,8 +156,8 @@ def stale(store: str, details: str) -> Answer:
     return Answer(Outcome(b"", Verdict.STALE, StatusCode.UNAVAILABLE, details), store)
 
 
-def _unknown(store: str | None, details: str) -> Answer:
-    return Answer(Outcome(b"", Verdict.UNKNOWN, StatusCode.UNKNOWN, details), store)
+def _unknown(store: str | None, details: str, digest: bytes = b"") -> Answer:
+    return Answer(Outcome(digest, Verdict.UNKNOWN, StatusCode.UNKNOWN, details), store)
 
 
 _ANOTHER_REQUEST = refusal(StatusCode.INVALID_ARGUMENT, "this idempotency key was used for another request")

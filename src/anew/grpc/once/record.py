@@ -13,15 +13,16 @@ from anew.grpc.once.protocol import Pairs, Verdict
 DIGEST_SIZE = 16
 
 _CLAIM, _DONE, _UNKNOWN = b"1C", b"1D", b"1U"  # The version, and the kind.
-_CLAIM_BODY = struct.Struct(">8sd")
+_CLAIM_BODY = struct.Struct(">Qd")
 _BODY = 2 + DIGEST_SIZE
+_PLAIN = Verdict.DONE, StatusCode.OK, "", (), ()  # The usual outcome, which is stored without its status.
 
 
 class Claim(NamedTuple):
     """A handler that has been started."""
 
     digest: bytes  # Of the request.
-    nonce: bytes  # Tells this claim from another of the same key.
+    serial: int  # Tells this claim from the others of its process.
     until: float  # The Unix time of its timeout.
 
 
@@ -37,7 +38,9 @@ class Outcome(NamedTuple):
 
 def encode(record: Claim | Outcome) -> bytes:
     if isinstance(record, Claim):
-        data = _CLAIM + record.digest + _CLAIM_BODY.pack(record.nonce, record.until)
+        data = _CLAIM + record.digest + _CLAIM_BODY.pack(record.serial, record.until)
+    elif record[1:-1] == _PLAIN:
+        data = b"".join((_DONE, record.digest, b"\n", record.response))
     else:
         status = [record.code.value[0], record.details, _as_text(record.headers), _as_text(record.trailers)]
         kind = _DONE if record.verdict is Verdict.DONE else _UNKNOWN
@@ -54,6 +57,8 @@ def decode(stored: bytes) -> Claim | Outcome | None:
     try:
         if kind == _CLAIM:
             return Claim(digest, *_CLAIM_BODY.unpack(body))
+        if kind == _DONE and body.startswith(b"\n"):
+            return Outcome(digest, *_PLAIN, body[1:])
         verdict = {_DONE: Verdict.DONE, _UNKNOWN: Verdict.UNKNOWN}[kind]
         status, response = body.split(b"\n", 1)
         code, details, headers, trailers = json.loads(status.decode())

@@ -1,10 +1,12 @@
 -- One batch of claims and settlements from one process. Running it twice does no harm.
-local prefix, owner, number, silence, checks = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+-- It comes and goes as one string each way, which Python handles much faster than an array.
+local batch = ARGV[1]
+local owner, number, silence, checks, prefix, at = struct.unpack('>c16I8I4BI2c0', batch)
 local fence, identity, day = prefix .. 'batch:' .. owner, prefix .. 'store', 86400000
 local refusal
 
 -- A batch that was given up may still arrive, and must not claim again what a later one has freed.
-if tonumber(redis.call('GET', fence) or 0) > tonumber(number) then return end
+if tonumber(redis.call('GET', fence) or 0) > number then return end
 if redis.pcall('SET', fence, number, 'PX', day).err then
     -- Redis is full. It lets a script go on once that has made a write that needs no memory,
     -- and handlers that have started must still get their outcomes stored.
@@ -20,7 +22,7 @@ local function info(section, field)
     return string.match(text, '^%S+', last + 1)
 end
 
-if checks == '1' and info('memory', 'maxmemory_policy') ~= 'noeviction' then
+if checks == 1 and info('memory', 'maxmemory_policy') ~= 'noeviction' then
     refusal = 'E'
     redis.call('DEL', identity)
 end
@@ -47,10 +49,10 @@ local function claim(key, found, mine, expected, life)
     return 'W'
 end
 
--- The reply is one string, which Python reads much faster than an array.
-local reply, at = {refusal or '-', store}, 6
-while at <= #ARGV do
-    local action, name, life, mine, rest = struct.unpack('>c1Bc0I8Bc0I4c0', ARGV[at])
+local reply = {refusal or '-', store}
+while at <= #batch do
+    local action, name, life, mine, rest
+    action, name, life, mine, rest, at = struct.unpack('>c1Bc0I8Bc0I4c0', batch, at)
     local key = prefix .. 'key:' .. name
     local found = redis.pcall('GET', key)
     if type(found) == 'table' then found = '' end -- A value of another type is a damaged record.
@@ -63,6 +65,5 @@ while at <= #ARGV do
     elseif found == mine or not found then
         redis.call('SET', key, rest, 'PX', life)
     end
-    at = at + 1
 end
 return table.concat(reply)

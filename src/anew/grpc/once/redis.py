@@ -5,6 +5,7 @@ One task sends whatever has gathered as one batch, so commands keep their order 
 
 import asyncio
 import os
+import struct
 from collections import deque
 from contextvars import Context
 from functools import cached_property
@@ -30,6 +31,7 @@ _PAUSE = 0.1  # After a batch has failed.
 _LINGER = 0.002  # An outcome waits this long for a claim to travel with.
 _BATCH_COMMANDS = 512
 _BATCH_BYTES = 4 * 1024 * 1024
+_HEAD = struct.Struct(">16sQI?H")
 
 
 class _Command(NamedTuple):
@@ -52,8 +54,8 @@ class RedisStore:
         if not isinstance(client, redis.asyncio.Redis):
             kind = f"{type(client).__module__}.{type(client).__name__}"
             raise TypeError(f"RedisStore takes a redis.asyncio.Redis, as from_url() makes it, not a {kind}")
-        if not isinstance(prefix, str):
-            raise TypeError(f"prefix must be text, not {prefix!r}")
+        if not isinstance(prefix, str) or len(prefix) > 1000:
+            raise TypeError(f"prefix must be text of at most 1000 characters, not {prefix!r}")
         self._heartbeat = checks.seconds("heartbeat", heartbeat)
         if not 0.01 <= self._heartbeat <= 3600:
             raise ValueError(f"heartbeat must be between 0.01 and 3600 seconds, not {heartbeat!r}")
@@ -63,7 +65,7 @@ class RedisStore:
             {"retry": None, "socket_timeout": None, "decode_responses": False},
         )
         self._connection = pool.connection_class(**{**pool.connection_kwargs, **ours})
-        self._prefix = prefix
+        self._prefix = prefix.encode()
         self._script = files(__package__).joinpath("redis.lua").read_bytes()
         self._sha = sha1(self._script, usedforsecurity=False).hexdigest()
         self._queue: deque[_Command] = deque()
@@ -76,9 +78,9 @@ class RedisStore:
         self._due = asyncio.Event()
 
     @cached_property
-    def _owner(self) -> str:
+    def _owner(self) -> bytes:
         """Made at first use, so that workers forked from one parent do not beat for each other."""
-        return os.urandom(8).hex()
+        return os.urandom(8).hex().encode()
 
     async def claim(self, name: str, claim: bytes, expected: str | None, seconds: float) -> Lookup:
         if self._sender is None or self._sender.done():
@@ -174,8 +176,10 @@ class RedisStore:
         # Reading the eviction policy takes Redis as long as the rest of a batch.
         if checks_policy := now >= self._next_check or self._trouble is not None or script[0] == "EVAL":
             self._next_check = now + 1
-        head = self._prefix, self._owner, self._number, ceil(self._heartbeat * _BEATS * 1000), +checks_policy
-        await self._connection.send_command(*script, 0, *head, *[command.data for command in batch])
+        silence = ceil(self._heartbeat * _BEATS * 1000)
+        head = _HEAD.pack(self._owner, self._number, silence, checks_policy, len(self._prefix))
+        data = b"".join([head, self._prefix, *[command.data for command in batch]])
+        await self._connection.send_command(*script, b"0", data)
         reply: bytes = await self._connection.read_response()
         return reply
 

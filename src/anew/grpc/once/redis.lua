@@ -1,7 +1,7 @@
 -- One batch of claims and settlements from one process. Running it twice does no harm.
 -- It comes and goes as one string each way, which Python handles much faster than an array.
 local batch = ARGV[1]
-local owner, number, silence, checks, prefix, at = struct.unpack('>c16I8I4BI2c0', batch)
+local owner, number, silence, beats, prefix, at = struct.unpack('>c16I8I4BI2c0', batch)
 local fence, identity, day = prefix .. 'batch:' .. owner, prefix .. 'store', 86400000
 local refusal
 
@@ -14,7 +14,6 @@ if redis.pcall('SET', fence, number, 'PX', day).err then
     redis.call('PEXPIRE', fence, day)
     redis.call('SET', fence, number, 'PX', day)
 end
-redis.call('SET', prefix .. 'alive:' .. owner, '', 'PX', silence)
 
 local function info(section, field)
     local text = redis.call('INFO', section)
@@ -22,18 +21,19 @@ local function info(section, field)
     return string.match(text, '^%S+', last + 1)
 end
 
-if checks == 1 and info('memory', 'maxmemory_policy') ~= 'noeviction' then
-    refusal = 'E'
-    redis.call('DEL', identity)
-end
-
--- Records can be lost in a restart, a failover or a flush, and each of those changes the id.
-local history = info('server', 'run_id') .. info('replication', 'master_replid')
-local known = redis.call('GET', identity) or ''
+-- The store's id changes with whatever can lose records: a flush, a failover, a restart or eviction.
+-- The last two are slow to ask about, and are left to heartbeats. A new connection begins with one.
+local known, history = redis.call('GET', identity) or '', info('replication', 'master_replid')
 local store = string.sub(known, 1, 16)
-if known ~= store .. history then
-    store = string.sub(redis.sha1hex(history .. table.concat(redis.call('TIME'), '.')), 1, 16)
-    redis.call('SET', identity, store .. history)
+if beats == 1 or string.sub(known, 17, 16 + #history) ~= history then
+    redis.call('SET', prefix .. 'alive:' .. owner, '', 'PX', silence)
+    local policy = info('memory', 'maxmemory_policy')
+    if policy ~= 'noeviction' then refusal = 'E' end
+    history = history .. info('server', 'run_id') .. policy
+    if known ~= store .. history then
+        store = string.sub(redis.sha1hex(history .. table.concat(redis.call('TIME'), '.')), 1, 16)
+        redis.call('SET', identity, store .. history)
+    end
 end
 
 local function claim(key, found, mine, expected, life)

@@ -57,8 +57,8 @@ class RedisStore:
         if not isinstance(prefix, str) or len(prefix) > 1000:
             raise TypeError(f"prefix must be text of at most 1000 characters, not {prefix!r}")
         self._heartbeat = checks.seconds("heartbeat", heartbeat)
-        if not 0.01 <= self._heartbeat <= 3600:
-            raise ValueError(f"heartbeat must be between 0.01 and 3600 seconds, not {heartbeat!r}")
+        if not 0.01 <= self._heartbeat <= 60:
+            raise ValueError(f"heartbeat must be between 0.01 and 60 seconds, not {heartbeat!r}")
         # Not the client's own commands, which cost twice the CPU and retry for seconds before they fail.
         pool, ours = (
             client.connection_pool,
@@ -71,7 +71,7 @@ class RedisStore:
         self._queue: deque[_Command] = deque()
         self._held: set[bytes] = set()  # Claims that may be in Redis and have not been settled.
         self._number = 0
-        self._next_check = self._next_beat = 0.0
+        self._next_beat = 0.0
         self._trouble: str | None = None
         self._sender: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -172,12 +172,10 @@ class RedisStore:
     async def _run(self, batch: list[_Command], *script: str | bytes) -> bytes:
         now = clock.now()
         self._number += 1
-        self._next_beat = now + self._heartbeat / 2
-        # Reading the eviction policy takes Redis as long as the rest of a batch.
-        if checks_policy := now >= self._next_check or self._trouble is not None or script[0] == "EVAL":
-            self._next_check = now + 1
+        if beats := now >= self._next_beat or self._trouble is not None or not self._connection.is_connected:
+            self._next_beat = now + self._heartbeat / 2
         silence = ceil(self._heartbeat * _BEATS * 1000)
-        head = _HEAD.pack(self._owner, self._number, silence, checks_policy, len(self._prefix))
+        head = _HEAD.pack(self._owner, self._number, silence, beats, len(self._prefix))
         data = b"".join([head, self._prefix, *[command.data for command in batch]])
         await self._connection.send_command(*script, b"0", data)
         reply: bytes = await self._connection.read_response()

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import importlib
 import re
 import subprocess
@@ -49,11 +50,41 @@ def test_importing_loads_no_heavy_module():
     ]
 
 
-@pytest.mark.parametrize(("layer", "above"), [("errors", "anew.(retry|grpc)"), ("retry", "anew.grpc")])
+def imports():
+    """What each module imports of the package, also inside functions and behind TYPE_CHECKING."""
+    paths = {
+        ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "src").rglob("*.py")
+    }
+    graph = {module: set() for module in paths}
+    for module, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{module} has a relative import"
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+                graph[module] |= {name if name in paths else node.module for name in names} & paths.keys()
+            elif isinstance(node, ast.Import):
+                graph[module] |= {alias.name for alias in node.names} & paths.keys()
+    return graph
+
+
+def test_there_is_no_import_circle():
+    order = list(graphlib.TopologicalSorter(imports()).static_order())  # Raises CycleError, which names one.
+    assert order.index("anew.retry.decision") < order.index("anew.retry.run")
+
+
+@pytest.mark.parametrize(
+    ("layer", "above"),
+    [
+        ("anew.errors", "anew.(retry|grpc)"),
+        ("anew.retry", "anew.grpc"),
+        ("anew.grpc.client", "anew.grpc.server"),
+        ("anew.grpc.server", "anew.grpc.client"),
+    ],
+)
 def test_imports_point_one_way(layer, above):
-    trees = [ast.parse(path.read_bytes()) for path in (ROOT / "src" / "anew" / layer).glob("*.py")]
-    imports = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-    assert imports and not [name for name in imports if re.match(above, name)]
+    used = {name for module, names in imports().items() if module.startswith(layer) for name in names}
+    assert used and not [name for name in used if re.match(above, name)]
 
 
 def test_the_demo_shows_real_rpcs_recovering():

@@ -1,12 +1,15 @@
 import asyncio
+import re
 
 import anyio
+import grpc
 import pytest
 
 from anew import Breaker, BreakerOpenError, RetryableError, retrying
-from tests.retry.test_cancellation import FORMS, converts
-from tests.support.flaky import Flaky, note
-from tests.support.virtual import on_asyncio, on_both
+from tests.retry.test_cancellation import converts
+from tests.support.flaky import Flaky, note, rpc_error
+from tests.support.forms import FORMS, every_form
+from tests.support.virtual import now, on_asyncio, on_both
 
 
 async def opened():
@@ -109,3 +112,103 @@ async def test_retries_that_wake_together_keep_their_own_errors():
     policy = retrying(wait=2, jitter=None, attempts=2, breaker=Breaker(failures=1, cooldown=1))
     errors = await asyncio.gather(*(policy.call(Flaky(takes=1)) for _ in range(5)), return_exceptions=True)
     assert {type(error) for error in errors} == {RetryableError}
+
+
+async def rpc_deadline():
+    raise rpc_error("DEADLINE_EXCEEDED")
+
+
+@every_form
+@pytest.mark.parametrize("how", ["timeout", "attempt_timeout", "outer timeout", "rpc deadline"])
+@on_both
+async def test_a_hang_is_a_failure(form, how):
+    breaker, hung = Breaker(failures=3, cooldown=60), Flaky(0, takes=100)
+    policy = retrying(attempts=1, breaker=breaker, **({how: 1} if " " not in how else {}))
+    for expected in [(TimeoutError, grpc.RpcError)] * 3 + [BreakerOpenError]:
+        with pytest.raises(expected):
+            async with retrying(timeout=1 if how == "outer timeout" else None):
+                await form(policy, rpc_deadline if how == "rpc deadline" else hung)
+    assert breaker.state == "open"
+
+
+@on_both
+async def test_any_answer_starts_the_count_again():
+    breaker = Breaker(failures=2)
+    for error in [RetryableError, KeyError, RetryableError, KeyError, RetryableError, RetryableError]:
+        assert breaker.state == "closed"
+        with pytest.raises(error):
+            await retrying(attempts=1, breaker=breaker).call(Flaky(error=error))
+    assert breaker.state == "open"
+
+
+@on_both
+async def test_a_cancelled_call_and_one_that_never_started_are_no_evidence():
+    breaker = Breaker(failures=1)
+    with anyio.move_on_after(1):
+        await retrying(breaker=breaker).call(Flaky(takes=5))
+    with pytest.raises(TimeoutError):
+        await retrying(breaker=breaker, timeout=0).call(Flaky())
+    assert breaker.state == "closed"
+
+
+@on_both
+async def test_its_state_its_error_and_its_log(caplog):
+    breaker = Breaker(failures=1, cooldown=5)
+    policy = retrying(on=OSError, attempts=1, breaker=breaker)
+    with pytest.raises(OSError):
+        await policy.call(Flaky(error=ConnectionResetError("secret")))
+    await anyio.sleep(2)
+    with pytest.raises(BreakerOpenError, match=r"after ConnectionResetError.* in 3\.0 s"):
+        await policy.call(Flaky(0))
+    assert breaker.state == "open"
+    await anyio.sleep(3)
+    assert breaker.state == "half_open"
+    with pytest.raises(OSError):
+        await policy.call(Flaky(error=OSError))
+    assert breaker.state == "open"
+    await anyio.sleep(5)
+    await policy.call(Flaky(0))
+    assert breaker.state == "closed" and "secret" not in caplog.text
+    assert re.findall("has opened|has closed", caplog.text) == ["has opened", "has closed"]
+
+
+@on_asyncio
+async def test_a_slow_probe_closes_it_even_after_it_was_replaced():
+    policy = await opened()
+    slow = asyncio.create_task(policy.call(Flaky(0, takes=7)))
+    await asyncio.sleep(4.9)
+    with pytest.raises(BreakerOpenError):
+        await policy.call(Flaky(0))
+    await asyncio.sleep(0.2)
+    second = asyncio.create_task(policy.call(Flaky(0, takes=7)))
+    await slow
+    assert await policy.call(Flaky(0)) == await second == "ok"
+
+
+@on_asyncio
+async def test_attempts_from_before_it_opened_neither_close_it_nor_extend_the_cooldown():
+    breaker = Breaker(failures=1, cooldown=5)
+    policy = retrying(attempts=1, breaker=breaker)
+    calls = [Flaky(takes=1), Flaky(0, takes=2), Flaky(takes=3)]
+    await asyncio.gather(*map(policy.call, calls), return_exceptions=True)
+    await asyncio.sleep(2.9)
+    assert breaker.state == "open"
+    await asyncio.sleep(0.2)
+    assert breaker.state == "half_open"
+
+
+@on_asyncio
+async def test_a_retry_that_is_due_after_the_cooldown_is_the_probe_and_a_probe_is_not_hedged():
+    flaky, breaker = Flaky(1, takes=3), Breaker(failures=1, cooldown=1)
+    assert await retrying(wait=1, jitter=None, breaker=breaker).call(flaky) == "ok"
+    assert breaker.state == "closed"
+    policy, slow = await opened(), Flaky(0, takes=3)
+    assert await policy.replace(attempts=5, hedge_after=1).call(slow) == "ok" and slow.calls == 1
+    assert await policy.replace(attempts=5, hedge_after=2).call(slow) == "ok" and slow.calls == 3
+
+
+@on_both
+async def test_a_retry_gives_up_at_once_if_it_would_meet_an_open_breaker():
+    with pytest.raises(RetryableError):
+        await retrying(wait=4, jitter=None, breaker=Breaker(failures=1)).call(Flaky())
+    assert now() == 0

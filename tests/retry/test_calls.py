@@ -2,9 +2,7 @@ import asyncio
 import dataclasses
 import functools
 import gc
-import io
 import pickle
-import tempfile
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -157,49 +155,13 @@ def test_a_plain_def_is_refused(function):
         retrying()(function)
 
 
+@pytest.mark.parametrize("options", [{}, {"hedge_after": 0}, {"timeout": 9}])
 @on_both
-async def test_a_sync_callable_is_not_run_again():
+async def test_a_sync_callable_is_not_run_again(options):
     function = mock.Mock(return_value=1)
     with pytest.raises(TypeError, match="await"):
-        await retrying(on=Exception).call(function)
+        await retrying(on=Exception, **options).call(function)
     assert function.call_count == 1
-
-
-async def chunks():
-    yield b""
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: iter([1]),
-        chunks,
-        io.BytesIO,
-        tempfile.NamedTemporaryFile,
-        lambda: anyio.wrap_file(io.BytesIO()),
-    ],
-)
-@pytest.mark.parametrize("how", ["positional", "keyword", "partial", "hedged"])
-@on_asyncio
-async def test_input_that_may_be_half_spent_is_not_sent_again(make, how):
-    flaky, data, policy = Flaky(1, takes=1), make(), retrying(hedge_after=0.1 if how == "hedged" else None)
-    call = functools.partial(policy.call, functools.partial(flaky, data) if how == "partial" else flaky)
-    with pytest.raises(RetryableError) as caught:
-        await (call(data=data) if how == "keyword" else call() if how == "partial" else call(1, data))
-    assert flaky.calls == 1 and "make it inside the call" in note(caught.value)
-    getattr(data, "close", bool)()
-
-
-@on_both
-async def test_self_may_be_an_iterator_and_a_mock_is_not_one():
-    flaky = Flaky(2)
-
-    class Pages:
-        @retrying
-        async def __anext__(self, client=None):
-            return await flaky()
-
-    assert await Pages().__anext__(mock.MagicMock()) == "ok"
 
 
 @on_both

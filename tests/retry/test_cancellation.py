@@ -1,11 +1,14 @@
 import asyncio
 import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
 
 from anew import RetryableError, retrying
 from tests.support.flaky import Flaky
+from tests.support.forms import FORMS, every_form
 from tests.support.virtual import now, on_asyncio, on_both
 
 ANYTHING = retrying(on=lambda error: True)
@@ -44,26 +47,6 @@ async def converts_deep_down():
     async with asyncio.TaskGroup() as group:
         group.create_task(wraps())
         group.create_task(converts_in_child())
-
-
-async def as_call(policy, body):
-    return await policy.call(body)
-
-
-async def as_block(policy, body):
-    async for attempt in policy:
-        async with attempt:
-            return await body()
-
-
-async def as_stream(policy, body):
-    async def items(last):
-        yield await body()
-
-    return [item async for item in policy.stream(items)][0]
-
-
-FORMS = pytest.mark.parametrize("form", [as_call, as_block, as_stream])
 
 
 def counted(body, calls):
@@ -183,3 +166,98 @@ async def test_a_hook_cannot_swallow_a_cancellation():
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(retrying(hooks=lambda event: wraps()).call(flaky), 1)
     assert flaky.calls == 1
+
+
+async def fails_beside_a_clean_up(kind, body_waits, calls, clean_up):
+    async def fails():
+        await asyncio.sleep(1)
+        raise RetryableError
+
+    async def sibling():
+        try:
+            await asyncio.sleep(100)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await clean_up()
+
+    calls.append(now())
+    async with asyncio.TaskGroup() if kind == "asyncio" else anyio.create_task_group() as group:
+        for child in (fails, sibling):
+            group.create_task(child()) if kind == "asyncio" else group.start_soon(child)
+        if body_waits:
+            await asyncio.sleep(100)
+
+
+@every_form
+@pytest.mark.parametrize("kind", ["asyncio", "anyio"])
+@pytest.mark.parametrize("body_waits", [False, True])
+@pytest.mark.parametrize("limit", ["asyncio", "anyio", "anew"])
+@on_asyncio
+async def test_a_timeout_that_lands_while_a_failed_group_cleans_up_wins(form, kind, body_waits, limit):
+    async def clean_up():
+        if limit != "anyio":
+            return await asyncio.sleep(2)
+        # A cancelled scope keeps the loop busy, so the virtual clock stands still.
+        for turn in range(20):
+            await asyncio.sleep(0)
+            if turn == 10:
+                scope.cancel()
+
+    calls, policy = [], retrying(timeout=2 if limit == "anew" else None)
+    with contextlib.nullcontext() if limit == "anyio" else pytest.raises(TimeoutError):
+        with anyio.CancelScope() as scope:
+            async with asyncio.timeout(2 if limit == "asyncio" else None):
+                await form(policy, lambda: fails_beside_a_clean_up(kind, body_waits, calls, clean_up))
+    assert len(calls) == 1 and scope.cancelled_caught == (limit == "anyio")
+
+
+@on_asyncio
+async def test_two_layers_take_back_a_task_groups_leak_only_once():
+    calls = []
+    inner = retrying(attempts=1)(lambda: fails_beside_a_clean_up("asyncio", False, calls, anyio.lowlevel.checkpoint))
+
+    async def middle():
+        try:
+            await inner()
+        finally:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(100)
+
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(retrying().call(middle), 5)
+    assert len(calls) == 1
+
+
+def test_a_timeout_cancels_no_task_of_a_loop_that_has_moved_to_another_thread():
+    wait = retrying(timeout=0.01)(asyncio.sleep)
+    entered, release = threading.Event(), threading.Event()
+
+    async def bystander():
+        entered.set()
+        release.wait()  # It is its loop's current task all the while.
+        await asyncio.sleep(0.05)
+        return "unharmed"
+
+    with contextlib.closing(asyncio.new_event_loop()) as moved, ThreadPoolExecutor(1) as pool:
+        moved.run_until_complete(wait(0))
+        innocent = pool.submit(moved.run_until_complete, bystander())
+        entered.wait()
+        try:
+            with pytest.raises(TimeoutError):
+                asyncio.run(wait(2))
+        finally:
+            release.set()
+        assert innocent.result() == "unharmed"
+
+
+@every_form
+@on_asyncio
+async def test_a_timeout_inside_httpx_is_an_ordinary_error(form):
+    """httpx times out with a cancel scope, which anyio before 4.7 left in the task's count."""
+    flaky = Flaky(0, takes=5)
+
+    async def impatient():
+        with anyio.fail_after(1 if flaky.calls < 2 else None), anyio.CancelScope():
+            return await flaky()
+
+    assert await form(retrying(on=TimeoutError), impatient) == "ok"

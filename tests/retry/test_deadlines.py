@@ -4,8 +4,9 @@ import anyio
 import pytest
 
 from anew import RetryableError, retrying, time_left
-from tests.retry.test_cancellation import FORMS, converts, hangs
+from tests.retry.test_cancellation import converts, hangs
 from tests.support.flaky import Flaky, note, rpc_error
+from tests.support.forms import FORMS
 from tests.support.virtual import now, on_asyncio, on_both
 
 

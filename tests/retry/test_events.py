@@ -3,10 +3,10 @@ import dataclasses
 import anyio
 import pytest
 
-from anew import Breaker, BreakerOpenError, RetryableError, retrying
+from anew import Breaker, BreakerOpenError, RetryableError, add_hook, retrying
 from anew.testing import instant
-from tests.retry.test_cancellation import FORMS
-from tests.support.flaky import Flaky, rpc_error
+from tests.support.flaky import Flaky
+from tests.support.forms import FORMS
 from tests.support.virtual import now, on_both
 
 
@@ -46,20 +46,6 @@ async def test_async_hooks_finish_first_and_a_failing_one_changes_nothing(caplog
 
 
 @on_both
-async def test_one_warning_line_a_retry_without_arguments_or_raw_text(caplog):
-    await retrying().call(Flaky(2, rpc_error(details="a\nERROR \x1b[31m%s \ud800" + "x" * 9000)), "secret")
-    assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
-    record = caplog.records[1]
-    line = record.getMessage()
-    assert line.isprintable() and len(line) < 500 and "secret" not in line and "ERROR" not in line
-    assert (record.anew_attempt, record.anew_kind, record.anew_operation) == (
-        2,
-        "retry",
-        "tests.support.flaky.Flaky",
-    )
-
-
-@on_both
 async def test_instant_skips_waits_but_keeps_the_deadlines_verdict():
     flaky = Flaky()
     with instant(), pytest.raises(RetryableError):
@@ -76,3 +62,19 @@ async def test_instant_carries_no_breaker_state_out_or_in():
                 with pytest.raises(expected):
                     await policy.call(Flaky())
     assert await policy.call(Flaky(1)) == "ok"
+
+
+@on_both
+async def test_a_hook_of_the_process_hears_every_policy_until_it_is_removed():
+    events, made_before = [], retrying()(Flaky(1))
+    remove, remove_twin = add_hook(events.append), add_hook(events.append)
+    try:
+        remove_twin()
+        remove_twin()
+        await made_before("secret", key="secret too")
+    finally:
+        remove()
+    await retrying().call(Flaky(1))
+    assert summary(events) == [("retry", 1, "backoff"), ("recovered", 2, None)]
+    assert (events[0].args, events[0].kwargs) == (("secret",), {"key": "secret too"})
+    assert "secret" not in repr(events)

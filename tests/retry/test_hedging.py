@@ -109,3 +109,50 @@ async def test_a_slow_hook_does_not_hold_up_the_winner():
         await anyio.sleep(100 if event.kind == "retry" else 0)
 
     assert await retrying(hedge_after=1, hooks=hook).call(Script((2, "won"))) == "won" and now() == 2
+
+
+@on_both
+async def test_attempts_bound_the_hedges_also_across_races():
+    script = Script((1.5, RetryableError()), (0.6, RetryableError()), (9, "won"), (9, "lost"), (9, "never"))
+    assert await retrying(hedge_after=1, attempts=4, wait=5, jitter=None).call(script) == "won"
+    assert script.started == [0, 1, 6.6, 7.6]
+
+
+@on_both
+async def test_a_refusal_holds_when_the_other_attempt_fails_later():
+    script = Script((3, RetryableError()), (0.2, pushback("-1")), (0, "never"))
+    with pytest.raises(RetryableError) as caught:
+        await POLICY.call(script)
+    assert len(script.started) == 2 and "asked not to be retried" in note(caught.value)
+
+
+@on_asyncio
+async def test_a_success_beats_a_fatal_error_of_the_same_moment():
+    release, outcomes = asyncio.Event(), [KeyError(), "won"]
+
+    async def attempt():
+        outcome = outcomes.pop(0)
+        if not outcomes:
+            asyncio.get_running_loop().call_soon(release.set)
+        await release.wait()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    assert await POLICY.call(attempt) == "won"
+
+
+@on_asyncio
+async def test_a_cancellation_from_within_an_attempt_ends_the_call():
+    async def attempt():
+        raise asyncio.CancelledError
+
+    with pytest.raises(asyncio.CancelledError):
+        await POLICY.call(attempt)
+
+
+@on_both
+async def test_each_hedge_is_an_event():
+    events = []
+    await POLICY.replace(hooks=events.append).call(Script((9, "lost"), (0.5, "won")))
+    assert [(e.kind, e.attempt, e.reason) for e in events] == [("retry", 1, "hedge"), ("recovered", 2, None)]

@@ -1,11 +1,12 @@
 import asyncio
 import contextlib
+from functools import partial
 
 import pytest
 
-from anew import RetryableError, retrying
-from tests.retry.test_cancellation import FORMS
-from tests.support.flaky import Flaky
+from anew import Budget, RetryableError, retrying
+from tests.support.flaky import Flaky, note
+from tests.support.forms import FORMS
 from tests.support.virtual import on_asyncio, on_both
 
 
@@ -99,3 +100,138 @@ async def test_a_failed_item_does_not_cost_the_next_its_retries():
 
     await batch()
     assert flaky.calls == 15
+
+
+class RateLimit(Exception):
+    pass
+
+
+@on_both
+async def test_an_error_that_the_inner_layer_does_not_handle_is_no_give_up():
+    errors = iter([RateLimit(), OSError(), RateLimit()])
+    flaky = Flaky(3, lambda: next(errors))
+    assert await retrying(on=OSError)(retrying(on=RateLimit)(flaky))() == "ok" and flaky.calls == 4
+
+
+@on_both
+async def test_the_limit_lasts_for_four_outer_attempts():
+    flaky, tries = Flaky(), []
+
+    @retrying(attempts=12)
+    async def supervisor():
+        before = flaky.calls
+        try:
+            await retrying().call(flaky)
+        finally:
+            tries.append(flaky.calls - before)
+
+    with pytest.raises(RetryableError):
+        await supervisor()
+    assert tries == [5, 1, 1, 1, 1, 5, 1, 1, 1, 1, 5, 1]
+
+
+async def poll_as_block(ready, vm):
+    async for attempt in retrying():
+        async with attempt:
+            await ready(vm)
+
+
+class Machine:
+    def __init__(self, ready, vm):
+        self.ready, self.vm = ready, vm
+
+    def __eq__(self, other):
+        return self.vm == other.vm
+
+    async def poll(self):
+        await self.ready(self.vm)
+
+
+WAYS_TO_PASS = {
+    "argument": lambda ready, vm: retrying().call(ready, vm),
+    "keyword": lambda ready, vm: retrying().call(ready, vm=vm),
+    "lambda": lambda ready, vm: retrying().call(lambda: ready(vm)),
+    "default": lambda ready, vm: retrying().call(lambda vm=vm: ready(vm)),
+    "partial": lambda ready, vm: retrying().call(partial(ready, vm)),
+    "method": lambda ready, vm: retrying().call(Machine(ready, vm).poll),
+    "block": poll_as_block,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_PASS)
+@pytest.mark.parametrize(("names", "calls"), [("abcde", 25), ("aaaaa", 9), ("ababa", 13)])
+@on_both
+async def test_other_arguments_are_another_operation_and_equal_ones_are_not(way, names, calls):
+    flaky, names = Flaky(), list(names)
+    with pytest.raises(RetryableError):
+        await retrying().call(lambda: WAYS_TO_PASS[way](flaky, {"name": names.pop()}))
+    assert flaky.calls == calls
+
+
+@on_both
+async def test_a_counter_in_a_closure_does_not_make_another_operation():
+    calls = 0
+
+    @retrying
+    async def inner():
+        nonlocal calls
+        calls += 1
+        raise RetryableError
+
+    with pytest.raises(RetryableError):
+        await retrying().call(lambda: inner())
+    assert calls == 9
+
+
+@on_both
+async def test_arguments_that_cannot_be_compared_get_plain_retries():
+    class Array:
+        def __eq__(self, other):
+            raise ValueError("ambiguous")
+
+    flaky = Flaky()
+    with pytest.raises(RetryableError):
+        await retrying().call(lambda: retrying().call(flaky, Array()))
+    assert flaky.calls == 25
+
+
+@on_both
+async def test_a_success_with_other_arguments_does_not_lift_the_limit():
+    dead = Flaky()
+
+    @retrying
+    async def get(key):
+        return key or await dead()
+
+    @retrying
+    async def both():
+        await get("alive")
+        await get(None)
+
+    with pytest.raises(RetryableError) as caught:
+        await both()
+    assert dead.calls == 9 and "An inner layer had given up too" in note(caught.value)
+
+
+@pytest.mark.parametrize(("outer", "inner"), [({"budget": None}, {}), ({}, {"budget": None})])
+@on_both
+async def test_without_a_budget_layers_retry_plainly(outer, inner):
+    flaky = Flaky()
+    with pytest.raises(RetryableError):
+        await retrying(**outer)(retrying(**inner)(flaky))()
+    assert flaky.calls == 25
+
+
+@on_asyncio
+async def test_an_outer_layer_remembers_a_hundred_give_ups():
+    flaky = Flaky()
+
+    @retrying(attempts=2)
+    async def batch():
+        inner = retrying(attempts=2)
+        calls = (inner.replace(budget=Budget()).call(flaky, n) for n in range(101))
+        raise ExceptionGroup("", await asyncio.gather(*calls, return_exceptions=True))
+
+    with pytest.raises(ExceptionGroup):
+        await batch()
+    assert flaky.calls == 202 + 100 + 2

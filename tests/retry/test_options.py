@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 from datetime import timedelta
 from functools import partial
 
@@ -7,7 +8,17 @@ import grpc
 import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 
-from anew import Breaker, Budget, RetryableError, Status, StatusError, has_retry_hint, is_retryable, retrying
+from anew import (
+    Breaker,
+    Budget,
+    RetryableError,
+    Status,
+    StatusError,
+    caused_by,
+    has_retry_hint,
+    is_retryable,
+    retrying,
+)
 from tests.support.flaky import Flaky, note, pushback, rpc_error
 from tests.support.virtual import now, on_asyncio, on_both
 
@@ -35,6 +46,8 @@ BAD = {
     "budget": [10, Budget],
     "breaker": [5, Breaker],
     "hedge_after": [-1, NAN],
+    "until": [True, asyncio.sleep],
+    "idempotent": ["no", 1],
     "hooks": [1, [1], "print"],
 }
 
@@ -157,3 +170,108 @@ async def test_a_hint_alone_makes_nothing_retryable():
         await retrying().call(Flaky(1, retry_info(1, "RESOURCE_EXHAUSTED")))
     assert await retrying(on=(is_retryable, has_retry_hint)).call(Flaky(1, retry_info(1, 8))) == "ok"
     assert not has_retry_hint(pushback("-1")) and not has_retry_hint(rpc_error())
+
+
+@pytest.mark.parametrize(
+    ("options", "waits"),
+    [
+        ({"wait": partial(backoff.constant, interval=60)}, [60] * 4),
+        ({"wait": partial(backoff.constant, interval=[1, 10, 60])}, [1, 10, 60]),
+        ({"wait": partial(backoff.constant, interval=[timedelta(minutes=1)])}, [60]),
+        ({"wait": partial(backoff.constant, interval=60), "max_wait": 7}, [7] * 4),
+        ({"wait": partial(backoff.expo, factor=20)}, [20] * 4),
+        ({"wait": partial(backoff.expo, factor=3, max_value=20)}, [3, 6, 12, 20]),
+        ({"wait": partial(backoff.expo, factor=3)}, [3, 5, 5, 5]),
+        ({"wait": partial(backoff.runtime, value=lambda _: 90), "jitter": backoff.full_jitter}, [90] * 4),
+        ({"wait": partial(backoff.runtime, value=lambda _: 90), "max_wait": 7}, [7] * 4),
+        ({"wait": partial(backoff.runtime, value=lambda _: -1)}, [0] * 4),
+    ],
+)
+@on_asyncio
+async def test_the_default_cap_does_not_overrule_what_the_user_wrote(options, waits):
+    flaky = Flaky()
+    with pytest.raises(RetryableError):
+        await retrying(**{"jitter": None, **options}).call(flaky)
+    assert flaky.waits == waits
+
+
+@pytest.mark.parametrize(
+    ("delay", "options", "waits"),
+    [
+        (1, {}, [1, 2, 4, 5]),
+        (9, {}, [9, 9, 9, 9]),
+        (9, {"max_wait": 3}, [9, 3, 3, 3]),
+        (0, {}, [0, 0.1, 0.2, 0.4]),
+        (1, {"wait": partial(backoff.constant, interval=3), "max_wait": 6}, [1, 3, 4, 6]),
+        (1, {"wait": partial(backoff.constant, interval=3)}, [1, 3, 4, 5]),
+    ],
+)
+@on_asyncio
+async def test_waits_after_a_retry_info_grow_from_its_delay(delay, options, waits):
+    errors = [retry_info(delay)]
+    flaky = Flaky(4, lambda: errors.pop() if errors else rpc_error())
+    await retrying(jitter=None, **options).call(flaky)
+    assert flaky.waits == waits
+
+
+@on_asyncio
+async def test_hinted_retries_are_spread_upwards():
+    flaky = Flaky(300, retry_info(10))
+    await retrying(attempts=None, jitter=backoff.full_jitter).call(flaky)
+    assert 10 <= min(flaky.waits) < 10.2 and 10.8 < max(flaky.waits) <= 11
+
+
+async def answers(error):
+    return False
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"on": lambda error: answers(error)},
+        {"on": lambda error: (False for _ in "x")},
+        {"on": lambda error: error.with_traceback},
+        {"on": lambda error: OSError},
+        {"on": caused_by},
+        {"jitter": lambda wait: None},
+        {"jitter": lambda wait: "1"},
+        {"wait": partial(backoff.runtime, value=lambda error: None)},
+        {"wait": partial(backoff.runtime, value=lambda error: True)},
+    ],
+)
+@on_asyncio
+async def test_a_callback_that_gives_the_wrong_kind_of_result_is_no_reason_to_retry(options, caplog):
+    flaky = Flaky()
+    with pytest.raises(RetryableError):
+        await retrying(**options).call(flaky)
+    assert flaky.calls == 1 and caplog.records[0].exc_info[0] is TypeError
+
+
+def test_caused_by_follows_explicit_causes_only():
+    def chained(*errors, explicit=True):
+        for outer, inner in itertools.pairwise(errors):
+            setattr(outer, "__cause__" if explicit else "__context__", inner)
+        return errors[0]
+
+    matches, loop = caused_by(OSError, ["unavailable"]), KeyError()
+    assert matches(OSError()) and matches(chained(KeyError(), ValueError(), rpc_error()))
+    assert matches(ExceptionGroup("", [chained(KeyError(), OSError()), OSError()]))
+    assert not matches(ExceptionGroup("", [KeyError(), OSError()]))
+    assert not matches(chained(KeyError(), OSError(), explicit=False))
+    assert not matches(chained(loop, ValueError(), loop))
+    with pytest.raises(ValueError, match="empty"):
+        caused_by()
+
+
+@on_both
+async def test_replace_derives_a_policy_and_leaves_the_original():
+    policy = retrying(on=OSError, attempts=None, wait=1, jitter=None)
+    flaky = Flaky(7, OSError)
+    assert await policy.replace(wait=30).call(flaky) == "ok" and flaky.waits == [30] * 7
+    with pytest.raises(OSError):
+        await policy.replace(attempts=1).call(Flaky(1, OSError))
+    assert await policy.call(Flaky(7, OSError)) == "ok"
+    with pytest.raises(TypeError, match="tries is not an option"):
+        policy.replace(tries=1)
+    with pytest.raises(ValueError, match="attempts"):
+        policy.replace(attempts=0)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anew import Breaker, Budget, RetryableError, retrying
-from tests.retry.test_cancellation import as_block, as_call, as_stream
 from tests.support.flaky import pushback
+from tests.support.forms import as_block, as_call, as_stream
 from tests.support.virtual import VirtualLoop, now, run_asyncio
 
 TIMES = st.sampled_from([0.01, 0.1, 0.33, 1, 2.5, 7])

@@ -142,3 +142,79 @@ async def test_a_generator_with_one_shot_input_is_not_restarted():
     with pytest.raises(RetryableError) as caught:
         await anext(relay(iter([1, 2])))
     assert "half spent" in note(caught.value)
+
+
+@pytest.mark.parametrize("replays_none", [True, False])
+@on_both
+async def test_a_none_item_does_not_start_a_stream_again(replays_none):
+    opened = []
+
+    async def source(last):
+        opened.append(last)
+        items = [None, 1, 2, None, None, 3, None]
+        for index in range(0 if last is None else items.index(last) + 1, len(items)):
+            if (index, len(opened)) in [(1, 1), (4, 2), (5, 3)]:
+                raise RetryableError
+            if replays_none or items[index] or (index, len(opened)) in [(0, 1), (3, 2), (6, 4)]:
+                yield items[index]
+
+    expected = [None, 1, 2, None, None, 3, None] if replays_none else [None, 1, 2, None, 3, None]
+    assert [item async for item in retrying().stream(source)] == expected and opened == [None, None, 2, 2]
+
+
+def transaction(order, log, flaky, **options):
+    async def body():
+        await flaky()
+        try:
+            yield "connection"
+        except Exception as error:
+            await anyio.sleep(1)
+            log.append("rollback")
+            if not isinstance(error, FileExistsError):
+                raise
+        else:
+            await anyio.sleep(1)
+            log.append("commit")
+
+    policy, manager = retrying(**options), contextlib.asynccontextmanager
+    return policy(manager(body))() if order == "above" else manager(policy(body))()
+
+
+@pytest.mark.parametrize("order", ["above", "below"])
+@pytest.mark.parametrize("options", [{}, {"timeout": 2}, {"attempt_timeout": 2}])
+@pytest.mark.parametrize("error", [None, RetryableError(), FileExistsError()])
+@on_both
+async def test_a_context_managers_entry_is_retried_and_its_exit_always_runs(order, options, error):
+    flaky, log = Flaky(2), []
+    with pytest.raises(RetryableError) if isinstance(error, RetryableError) else contextlib.nullcontext():
+        async with transaction(order, log, flaky, **options) as value:
+            log.append(value)
+            await anyio.sleep(5)
+            assert time_left() is None
+            if error:
+                raise error
+    assert (log, flaky.calls) == (["connection", "rollback" if error else "commit"], 3)
+    assert not hasattr(error, "__notes__")
+
+
+@on_both
+async def test_an_error_thrown_after_the_timeout_reaches_the_generator():
+    @retrying(timeout=1)
+    async def items():
+        try:
+            yield 1
+        except KeyError:
+            yield "handled"
+
+    async with contextlib.aclosing(items()) as stream:
+        await anext(stream)
+        await anyio.sleep(5)
+        assert await stream.athrow(KeyError()) == "handled"
+
+
+@on_both
+async def test_something_that_is_not_a_stream_is_not_opened_again():
+    opened = []
+    with pytest.raises(TypeError):
+        await anext(retrying(on=Exception).stream(lambda last: opened.append(1) or [1]))
+    assert opened == [1]

@@ -12,7 +12,7 @@ import pytest
 
 from anew.retry import clock
 
-use_uvloop = False
+use_uvloop = use_eager_tasks = False
 
 
 def now():
@@ -76,8 +76,15 @@ def _virtual_uvloop():
     return Loop()
 
 
+def eagerly(loop):
+    loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
+
+
 def run_asyncio(main, factory=None):
     with asyncio.Runner(loop_factory=factory or (_virtual_uvloop if use_uvloop else VirtualLoop)) as runner:
+        if use_eager_tasks:
+            eagerly(runner.get_loop())
         with mock.patch.object(clock, "now", runner.get_loop().time):
             return runner.run(main())
 

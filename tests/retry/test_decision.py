@@ -1,0 +1,82 @@
+from math import inf
+
+import pytest
+
+from anew import Reason
+from anew.errors.hints import Advice
+from anew.retry.decision import decide, outcome_of
+from anew.retry.failure import Ending
+from anew.retry.gates.gate import Outcome
+
+RETRIED = dict(
+    ending=Ending.ERROR,
+    accepted=True,
+    bar=None,
+    advice=Advice(),
+    attempts_left=1,
+    scheduled=2.0,
+    time_left=inf,
+)
+
+# In order of precedence: each change alone gives its reason, and so it does beside all the later ones.
+STOPS = [
+    ({"ending": Ending.TIMEOUT}, Reason.TIMEOUT),
+    ({"accepted": None}, Reason.CALLBACK),
+    ({"accepted": False}, Reason.NOT_RETRYABLE),
+    ({"bar": Reason.SEND_ONCE}, Reason.SEND_ONCE),
+    ({"advice": Advice(refused=True)}, Reason.REFUSED),
+    ({"attempts_left": 0}, Reason.ATTEMPTS),
+    ({"scheduled": Reason.SCHEDULE}, Reason.SCHEDULE),
+    ({"time_left": 2.0}, Reason.DEADLINE),
+]
+
+
+@pytest.mark.parametrize("index", range(len(STOPS)))
+def test_each_reason_stops_the_retries_and_beats_the_later_ones(index):
+    change, reason = STOPS[index]
+    later = {name: value for other, _ in reversed(STOPS[index:]) for name, value in other.items()}
+    assert decide(**RETRIED | change) is decide(**RETRIED | later) is reason
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ({}, 2.0),
+        ({"ending": Ending.ATTEMPT_TIMEOUT}, 2.0),
+        ({"attempts_left": inf}, 2.0),
+        ({"attempts_left": -1}, Reason.ATTEMPTS),
+        ({"scheduled": 0.0}, 0.0),
+        ({"scheduled": 600.0}, 600.0),
+        ({"scheduled": Reason.CALLBACK}, Reason.CALLBACK),
+        ({"time_left": 2.001}, 2.0),
+        ({"time_left": 1.0}, Reason.DEADLINE),
+        ({"time_left": 0.0, "scheduled": 0.0}, Reason.DEADLINE),
+        ({"advice": Advice(delay=60.0), "scheduled": 65.0}, 65.0),
+        ({"advice": Advice(delay=60.5), "scheduled": 65.0}, Reason.DEADLINE),
+        ({"advice": Advice(delay=90.0), "scheduled": 95.0, "time_left": 100.0}, 95.0),
+        ({"advice": Advice(delay=90.0), "scheduled": 95.0, "time_left": 92.0}, 90.0),
+        ({"advice": Advice(delay=90.0), "scheduled": 95.0, "time_left": 90.0}, Reason.DEADLINE),
+        ({"advice": Advice(delay=90.0), "scheduled": 95.0, "time_left": 80.0}, Reason.DEADLINE),
+    ],
+)
+def test_waits_and_their_limits(change, verdict):
+    assert decide(**RETRIED | change) == verdict
+
+
+@pytest.mark.parametrize(
+    ("ending", "accepted", "advice", "outcome"),
+    [
+        (Ending.ERROR, True, Advice(), Outcome.FAILURE),
+        (Ending.ERROR, True, Advice(timed_out=True), Outcome.OVERLOAD),
+        (Ending.ERROR, True, Advice(throttled=True), Outcome.OVERLOAD),
+        (Ending.ERROR, False, Advice(), Outcome.ANSWER),
+        (Ending.ERROR, False, Advice(throttled=True), Outcome.ANSWER),
+        (Ending.ERROR, False, Advice(timed_out=True), Outcome.HUNG),
+        (Ending.ERROR, None, Advice(), None),
+        (Ending.ATTEMPT_TIMEOUT, True, Advice(), Outcome.OVERLOAD),
+        (Ending.TIMEOUT, True, Advice(), Outcome.HUNG),
+        (Ending.NOT_MADE, True, Advice(), None),
+    ],
+)
+def test_what_a_failure_shows(ending, accepted, advice, outcome):
+    assert outcome_of(ending, accepted, advice) is outcome

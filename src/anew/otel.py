@@ -9,7 +9,7 @@ except ImportError as error:
         "anew.otel needs OpenTelemetry: install anew's `otel` extra, or run `pip install opentelemetry-api`"
     ) from error
 
-from anew.errors.sources import status_of
+from anew.errors.sources import code_of, status_of
 from anew.retry.events import Event, EventKind
 
 __all__ = ["hook"]
@@ -19,7 +19,7 @@ _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 def hook(meter_provider: metrics.MeterProvider | None = None) -> Callable[[Event], None]:
-    """A hook for `retrying(hooks=...)` that records metrics, and adds events to the current span."""
+    """A hook for `add_hook()` or `hooks=` that records metrics, and adds events to the current span."""
     meter = metrics.get_meter("anew", meter_provider=meter_provider)
     counters = {
         EventKind.RETRY: meter.create_counter("anew.retries", "{retry}", "Retries and hedges."),
@@ -31,13 +31,18 @@ def hook(meter_provider: metrics.MeterProvider | None = None) -> Callable[[Event
     )
     operations: set[str] = set()
     error_types: set[str] = set()
+    codes: set[str] = set()
 
     def record(event: Event) -> None:
         attributes = {"anew.operation": _bounded(event.operation, operations)}
         if event.reason is not None:
             attributes["anew.reason"] = event.reason.value
         if event.error is not None:
-            attributes["error.type"] = _bounded(_error_type(event.error), error_types)
+            status = status_of(event.error)
+            kind = _class_of(event.error) if status is None else status.code.name
+            attributes["error.type"] = _bounded(kind, error_types)
+            if code := code_of(event.error):
+                attributes["anew.error.code"] = _bounded(code, codes)
         counters[event.kind].add(1, attributes)
         if event.kind is EventKind.RETRY:
             delay.record(event.wait, attributes)
@@ -49,9 +54,7 @@ def hook(meter_provider: metrics.MeterProvider | None = None) -> Callable[[Event
     return record
 
 
-def _error_type(error: Exception) -> str:
-    if status := status_of(error):
-        return status.code.name
+def _class_of(error: Exception) -> str:
     return f"{type(error).__module__}.{type(error).__qualname__}".removeprefix("builtins.")
 
 

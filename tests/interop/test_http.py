@@ -11,7 +11,7 @@ from importlib import import_module
 
 import pytest
 
-from anew import has_retry_hint, is_retryable, is_transient, retrying
+from anew import caused_by, has_retry_hint, is_retryable, is_transient, retrying
 from anew.errors.hints import Advice, advice_of
 from anew.errors.sources import code_of
 from anew.testing import instant
@@ -302,3 +302,10 @@ async def test_the_plain_timeout_error_of_aiohttps_total_limit_shows_the_post(we
         get, post = await asyncio.gather(failure(session.get(url)), failure(session.post(url)))
     assert type(get) is type(post) is TimeoutError and is_transient(get)
     assert not is_transient(post) or "POST" not in web.methods  # A busy machine may not have connected yet.
+
+
+async def test_caused_by_does_not_look_beneath_a_post_that_may_have_run(send, web):
+    for method, expected in (("GET", True), ("POST", False)):
+        wrapped = LookupError()
+        wrapped.__cause__ = await failure(send(web.play("reset"), method))
+        assert caused_by(is_transient)(wrapped) is expected

@@ -65,3 +65,13 @@ async def test_an_error_that_met_no_retry_says_how_to_get_one():
         async with retrying():
             raise KeyError
     assert not hasattr(caught.value, "__notes__")
+
+
+@on_both
+async def test_the_sync_spellings_of_other_libraries_name_the_right_one():
+    with pytest.raises(TypeError, match=r"policy\.blocking"):
+        iter(retrying())
+    with pytest.raises(TypeError, match="async with attempt"):
+        async for attempt in retrying():
+            with attempt:
+                pass

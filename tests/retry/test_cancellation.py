@@ -214,7 +214,9 @@ async def test_a_timeout_that_lands_while_a_failed_group_cleans_up_wins(form, ki
 @on_asyncio
 async def test_two_layers_take_back_a_task_groups_leak_only_once():
     calls = []
-    inner = retrying(attempts=1)(lambda: fails_beside_a_clean_up("asyncio", False, calls, anyio.lowlevel.checkpoint))
+    inner = retrying(attempts=1)(
+        lambda: fails_beside_a_clean_up("asyncio", False, calls, anyio.lowlevel.checkpoint)
+    )
 
     async def middle():
         try:

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from anew.errors.readers.table import find
 from anew.retry import captures
 
 # The search goes level by level, and stops at these bounds, so that a large JSON argument stays cheap.
@@ -20,15 +21,24 @@ _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _MEANT_TO_ADVANCE = (itertools.cycle, itertools.count, itertools.repeat)
 
 # The classes in which HTTP clients keep a request's body, by top-level package.
-_HTTPX = {"Request", "SyncByteStream", "AsyncByteStream", "FileField"}
-_REQUEST_PARTS = {
-    "httpx": _HTTPX,
-    "httpx2": _HTTPX,
-    "aiohttp": {"FormData", "Payload"},
-    "requests": {"Request", "PreparedRequest"},
-    "requests_toolbelt": {"MultipartEncoder"},
-    "urllib": {"Request"},
-}
+_REQUEST_PARTS = dict.fromkeys(
+    [
+        "httpx.Request",
+        "httpx.SyncByteStream",
+        "httpx.AsyncByteStream",
+        "httpx.FileField",
+        "httpx2.Request",
+        "httpx2.SyncByteStream",
+        "httpx2.AsyncByteStream",
+        "httpx2.FileField",
+        "aiohttp.FormData",
+        "aiohttp.Payload",
+        "requests.Request",
+        "requests.PreparedRequest",
+        "urllib.Request",
+    ],
+    True,
+)
 
 
 def has_spent_input(function: Any, args: tuple[object, ...], kwargs: Mapping[str, object]) -> bool:
@@ -66,6 +76,8 @@ def any_one_shot(values: Iterable[object]) -> bool:
 def _find_kind(kind: type) -> str:
     if issubclass(kind, dict | list | tuple | set | frozenset | SimpleNamespace | partial | FunctionType):
         return "container"
+    if find(_REQUEST_PARTS, kind):
+        return "container"
     # A class or a mock is callable, and a mock claims every method.
     if issubclass(kind, _MEANT_TO_ADVANCE) or any("__call__" in vars(base) for base in kind.__mro__):
         return "other"
@@ -76,9 +88,6 @@ def _find_kind(kind: type) -> str:
         return "one-shot"
     if kind.__module__ == "tempfile" and hasattr(kind, "__iter__"):
         return "one-shot"
-    for base in kind.__mro__:
-        if base.__name__ in _REQUEST_PARTS.get(str(base.__module__).partition(".")[0], ()):
-            return "container"
     return "container" if is_dataclass(kind) else "other"
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, NoReturn, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from anew.errors.retryable import is_retryable
 from anew.retry.checks import Duration
@@ -103,6 +103,9 @@ class Policy:
     def __aiter__(self) -> Attempts:
         """Repeat a block: `async for attempt in policy:` around `async with attempt:`."""
         return Attempts(self._options, sys._getframe(1))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("write `async for attempt in policy`; in blocking code, use @policy.blocking")
 
     async def __aenter__(self) -> Self:
         """Give a block one deadline, and this policy for its RPCs. The block itself runs once."""

@@ -54,12 +54,12 @@ class Schedule:
         cap = self._cap
         if cap is None:
             cap = self._cap = wait if wait > _DEFAULT_CAP else _DEFAULT_CAP
+        wait = wait if wait < cap else cap
         if self._floor:
-            wait = max(wait, 2 * self._floor)
-            if self._max_wait is None:
-                cap = max(cap, self._floor)
-            self._floor = min(2 * self._floor, cap)
-        self._last = wait = wait if wait < cap else cap
+            limit = max(self._floor, _DEFAULT_CAP) if self._max_wait is None else self._max_wait
+            self._floor = min(2 * self._floor, limit)
+            wait = max(wait, self._floor)
+        self._last = wait
         if self._jitter is None or not wait:
             return wait
         jittered = self._jitter(wait)

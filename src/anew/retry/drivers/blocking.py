@@ -66,7 +66,9 @@ def _complete(step: Awaitable[Any] | None) -> Any:
         return finished.value
 
 
-_is_awaitable: Callable[[type], bool] = lru_cache(maxsize=1024)(lambda kind: issubclass(kind, Awaitable))
+@lru_cache(maxsize=1024)
+def _is_awaitable(kind: Any) -> bool:
+    return issubclass(kind, Awaitable)
 
 
 def _not_blocking(plan: Plan, result: Any) -> TypeError:

@@ -307,5 +307,5 @@ async def test_the_plain_timeout_error_of_aiohttps_total_limit_shows_the_post(we
 async def test_caused_by_does_not_look_beneath_a_post_that_may_have_run(send, web):
     for method, expected in (("GET", True), ("POST", False)):
         wrapped = LookupError()
-        wrapped.__cause__ = await failure(send(web.play("reset"), method))
+        wrapped.__cause__ = await failure(send(web.play("reset", "reset"), method))
         assert caused_by(is_transient)(wrapped) is expected

@@ -30,7 +30,10 @@ async def test_polling_follows_the_schedule_and_is_no_failure(form, caplog):
     events, breaker = [], Breaker(failures=1)
     policy = retrying(until=lambda n: n == 4, jitter=None, hooks=events.append, breaker=breaker)
     assert await form(policy, counter()) == 4 and now() == pytest.approx(0.7)
-    assert [(e.kind, e.reason, e.error) for e in events] == [("retry", "not_ready", None)] * 3
+    assert [(e.kind, e.reason, e.error) for e in events] == [
+        *[("retry", "not_ready", None)] * 3,
+        ("recovered", None, None),
+    ]
     with pytest.raises(NotReadyError):
         await form(policy.replace(attempts=2), counter())
     assert breaker.state == "closed" and not caplog.records

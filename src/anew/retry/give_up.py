@@ -4,8 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from anew.errors.chain import related
+from anew.retry import clock
 from anew.retry.events import Reason
 from anew.retry.identity import Identity
+
+# The call has used up what it was given.
+USED_UP = (Reason.ATTEMPTS, Reason.SCHEDULE, Reason.DEADLINE, Reason.TIMEOUT)
+# It would have gone on, but what it calls is in too poor a state.
+_HELD_BACK = (Reason.REFUSED, Reason.BUDGET, Reason.BREAKER, Reason.CONNECTION, Reason.LAYERS)
 
 _ATTRIBUTE = "_anew_give_up"
 _PREFIX = "anew: "
@@ -48,8 +54,20 @@ class GiveUp:
         return tuple, ()
 
 
-def leave_record(error: BaseException, record: GiveUp) -> None:
-    vars(error)[_ATTRIBUTE] = record
+def is_remarkable(reason: Reason, attempts: int) -> bool:
+    """False if the error is simply the call's own outcome: nothing was retried or held back."""
+    return attempts > 1 or reason not in (Reason.ATTEMPTS, Reason.TIMEOUT, Reason.NOT_RETRYABLE)
+
+
+def has_run_out(reason: Reason, attempts: int) -> bool:
+    return is_remarkable(reason, attempts) and reason in USED_UP + _HELD_BACK
+
+
+def leave_record(error: BaseException, ran_out: bool, exhausted: tuple[Identity, ...], since: float) -> None:
+    """Replace the record of an inner layer, which is one that was left after `since`."""
+    inner = record_on(error)
+    ran_out = ran_out or (inner is not None and inner.at >= since and inner.ran_out)
+    vars(error)[_ATTRIBUTE] = GiveUp(clock.now(), ran_out, exhausted)
 
 
 def record_on(error: BaseException) -> GiveUp | None:
@@ -59,6 +77,10 @@ def record_on(error: BaseException) -> GiveUp | None:
 def records_behind(error: BaseException, since: float) -> Iterator[GiveUp]:
     """The records on `error` and the errors behind it. One from before `since` is another call's."""
     return (record for other in related(error) if (record := record_on(other)) and record.at >= since)
+
+
+def exhausted_behind(error: BaseException, since: float) -> list[Identity]:
+    return [call for record in records_behind(error, since) for call in record.exhausted]
 
 
 def set_note(error: BaseException, text: str) -> None:

@@ -6,7 +6,7 @@ from typing import Self
 
 from anew.retry import clock, effects
 from anew.retry.events import Reason
-from anew.retry.failure import Ending, Failure
+from anew.retry.failure import ERROR, Ending, Failure
 from anew.retry.gates.breaker import BreakerOpenError
 from anew.retry.gates.gate import Call
 from anew.retry.gates.layers import GiveUps
@@ -21,7 +21,7 @@ class Guard(Deadline):
     bar: Reason | None = None
     _on_send: Callable[[], None] | None = None
 
-    def __init__(self, plan: Plan, deadline: float, patience: float, *, streaming: bool = False) -> None:
+    def __init__(self, plan: Plan, deadline: float, patience: float, streaming: bool = False) -> None:
         """`patience` is the `attempt_timeout`. A stream outlives that, so its code must not see it."""
         self._plan = plan
         self._call_deadline = cutoff = deadline
@@ -78,7 +78,7 @@ def failure_of(error: Exception, scope: Scope | None, bar: Reason | None = None)
     if type(error) is TypeError and error.__traceback__ and not error.__traceback__.tb_next:
         bar = Reason.CALLBACK
     if scope is None:
-        return Failure(error, Ending.ERROR, bar, effects.any_sent())
+        return Failure(error, ERROR, bar, effects.any_sent())
     if isinstance(scope, Guard):
         return Failure(error, scope.ending, scope.bar or bar, scope.has_sent_once())
-    return Failure(error, Ending.ERROR, bar, scope.has_sent_once())
+    return Failure(error, ERROR, bar, scope.has_sent_once())

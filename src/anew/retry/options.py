@@ -1,7 +1,7 @@
 """A policy's options, checked and in the form that a run reads."""
 
 import enum
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from math import inf
 from typing import Any
 
@@ -56,7 +56,7 @@ class Options:
         until: Predicate | None,
         idempotent: bool,
     ) -> None:
-        self.on: Predicate = is_retryable if on is is_retryable else matcher(on)
+        self.on: Callable[[Any], bool] = is_retryable if on is is_retryable else matcher(on)
         self.attempts = inf if attempts is None else count("attempts", attempts)
         self.timeout = inf if timeout is None else seconds("timeout", timeout)
         self.attempt_timeout = inf if attempt_timeout is None else seconds("attempt_timeout", attempt_timeout)

@@ -10,7 +10,7 @@ from typing import Any
 
 import backoff
 
-from anew.errors.hints import Advice
+from anew.errors.hints import NO_ADVICE, Advice
 
 Waits = Generator[Any, Any, Any]
 WaitGenerator = Callable[[], Waits]
@@ -30,7 +30,7 @@ def twenty_percent(wait: float) -> float:
 
 
 class Schedule:
-    __slots__ = ("_cap", "_first", "_floor", "_jitter", "_last", "_max_wait", "_waits")
+    __slots__ = ("_cap", "_first", "_floor", "_jitter", "_last", "_max_wait", "_waits", "advice", "skipped")
 
     def __init__(self, first: float | WaitGenerator, max_wait: float | None, jitter: Jitter | None) -> None:
         self._first = first
@@ -39,9 +39,17 @@ class Schedule:
         self._waits: Waits | None = None
         self._last = 0.0  # The last wait, before jitter.
         self._floor = 0.0  # A server's delay, which later waits grow from.
+        self.advice = NO_ADVICE  # What the last wait was chosen by.
+        self.skipped = 0.0  # The waits that instant() left out, which still count towards deadlines.
+
+    def skip(self, wait: float) -> float:
+        """Count `wait` as if it had passed, and give what is left of it."""
+        self.skipped += wait
+        return 0.0
 
     def next(self, cause: object, advice: Advice) -> float:
         """The wait after `cause`, an error or a polled result. Raises `StopIteration` when there is none."""
+        self.advice = advice
         if advice.delay is not None:
             return self._hinted(advice.delay, advice.restarts_schedule)
         first, shortest = self._first, 0.0

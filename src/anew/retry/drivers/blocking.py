@@ -39,7 +39,7 @@ def blocking(plan: Plan) -> Callable[..., Any]:
                     if not _complete(run.failed(failure_of(error, guard))):
                         raise
                 else:
-                    if _is_awaitable(type(result)):
+                    if _is_awaitable(result.__class__):
                         raise _not_blocking(plan, result)
                     if until is not None and not truth(until(result)):
                         run = run or Run(plan, started, None, 0, args, kwargs, 1, guard)
@@ -47,7 +47,11 @@ def blocking(plan: Plan) -> Callable[..., Any]:
                         continue
                     if run is not None:
                         _complete(run.succeeded())
-                    elif guard is not None or plan.budget.listening or scope.current.get() is not None:
+                    elif (
+                        not plan.operation.has_succeeded
+                        or plan.budget.listening
+                        or scope.current.get() is not None
+                    ):
                         first_try_succeeded(plan, args, kwargs)
                     return result
                 _complete(run.rest())

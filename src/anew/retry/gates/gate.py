@@ -29,6 +29,10 @@ class Admission(Enum):
     SKIP = auto()  # From `wait` only: the call sits out this turn of its schedule, and asks at the next.
 
 
+# For the path of every retry. On Python 3.11, reading a member from its enum is as slow as a call.
+SUCCESS, FAILURE, YES = Outcome.SUCCESS, Outcome.FAILURE, Admission.YES
+
+
 class Call(Protocol):
     """What a gate may read of a call. The object is hashable, and the same for all of its attempts."""
 

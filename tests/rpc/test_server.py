@@ -1,4 +1,8 @@
+import asyncio
+import inspect
 import itertools
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -15,6 +19,7 @@ from anew import (
     status_of,
 )
 from anew.grpc import server_interceptor
+from anew.grpc.server.handlers import rebuild
 from anew.testing import Fault
 from tests.rpc.test_retries import DOWN, failure, vias
 from tests.rpc.test_transparency import Hanging, drain
@@ -219,3 +224,230 @@ async def test_a_handler_that_only_has_a_timeout_does_not_refuse_retries(serve):
     )
     await failure(server.stub().Get(Note()))
     assert server.calls == 5
+
+
+async def test_details_that_the_handler_set_do_not_replace_an_empty_message(serve):
+    def end(context):
+        context.set_details("x")
+        raise StatusError(Status("NOT_FOUND"))
+
+    for shape, style in STYLES:
+        call = start((await serve(server_interceptor(), **{shape: handler(style, end)})).stub("bare"), shape)
+        error = await failure(finish(call))
+        assert error.details() == "" and status_of(error) == Status("NOT_FOUND")
+
+
+@pytest.mark.parametrize(
+    ("retry_after", "hint"), [(2.5, "2500"), (1e-6, "1"), (1e30, "2147483647"), (None, None)]
+)
+async def test_retry_after_reaches_the_client_as_a_hint(serve, retry_after, hint):
+    error = await error_from(serve, RetryableError("secret", retry_after=retry_after))
+    assert error.trailing_metadata().get("grpc-retry-pushback-ms") == hint and "secret" not in str(error)
+
+
+async def test_a_cancellation_that_the_handler_only_met_is_a_bug_and_not_a_hang(serve):
+    assert (await error_from(serve, asyncio.CancelledError())).code() is StatusCode.UNKNOWN
+
+
+class Watcher(grpc.aio.ServerInterceptor):
+    """Notes the exceptions that pass it, as an error tracker does."""
+
+    def __init__(self):
+        self.seen = []
+
+    async def intercept_service(self, continuation, details):
+        return rebuild(await continuation(details), self._watch)
+
+    @contextmanager
+    def _noting(self):
+        try:
+            yield
+        except Exception as error:
+            self.seen.append(error)
+            raise
+
+    def _watch(self, inner, streams):
+        async def async_generator(request, context):
+            with self._noting():
+                async for response in inner(request, context):
+                    yield response
+
+        async def coroutine(request, context):
+            with self._noting():
+                return await inner(request, context)
+
+        if inspect.isasyncgenfunction(inner):
+            return async_generator
+        return coroutine if inspect.iscoroutinefunction(inner) else self._noting()(inner)
+
+
+@pytest.mark.parametrize(("shape", "style"), [pair for pair in STYLES if pair[1] != "generator"])
+async def test_interceptors_around_see_a_bug_as_itself(serve, shape, style):
+    bug, watcher = KeyError("password"), Watcher()
+    server = await serve(watcher, server_interceptor(), **{shape: handler(style, raising(bug))})
+    error = await failure(finish(start(server.stub("bare"), shape)))
+    await eventually(lambda: watcher.seen)
+    assert watcher.seen == [bug] and error.details() == "internal error"
+
+
+def storing(style, began, ends):
+    """Reads an upload, and notes whether it seemed complete."""
+
+    @contextmanager
+    def noting():
+        try:
+            yield
+        except BaseException:
+            ends.append("cut")
+            raise
+        ends.append("complete")
+
+    async def iterating(requests, context):
+        with noting():
+            async for note in requests:
+                began.append(note)
+        return Note()
+
+    async def reading(requests, context):
+        with noting():
+            while (note := await context.read()) is not grpc.aio.EOF:
+                began.append(note)
+        return Note()
+
+    async def shielded(requests, context):
+        return await asyncio.shield(iterating(requests, context))
+
+    async def async_generator(requests, context):
+        yield await iterating(requests, context)
+
+    def sync(requests, context):
+        with noting():
+            for note in requests:
+                began.append(note)
+        return Note()
+
+    def generator(requests, context):
+        yield sync(requests, context)
+
+    return locals()[style]
+
+
+@pytest.mark.parametrize(
+    "style", ["iterating", "reading", "shielded", "async_generator", "sync", "generator"]
+)
+async def test_a_cut_upload_never_looks_complete(serve, style, caplog):
+    began, ends, shape = [], [], "Chat" if "generator" in style else "Put"
+    stub = (await serve(server_interceptor(), **{shape: storing(style, began, ends)})).stub("bare")
+    for _ in range(30):
+        began.clear()
+        call = getattr(stub, shape)()
+        await call.write(Note())
+        await eventually(lambda: began)
+        call.cancel()
+    await eventually(lambda: len(ends) == 30)
+    await finish(start(stub, shape))
+    assert ends == ["cut"] * 30 + ["complete"] and not caplog.records
+
+
+PAY = {"/test.Notes/Get": None}
+
+
+async def test_a_declined_card_is_not_called_unavailable(serve):
+    bank = await serve()
+
+    async def relay(request, context):
+        try:
+            return await bank.stub(methods=PAY).Get(request)
+        except grpc.aio.AioRpcError as error:
+            if request.number:
+                raise StatusError(status_of(error)) from error
+            raise
+
+    stub = (await serve(server_interceptor(), Get=relay)).stub()
+    for fault, forwards, expected in [
+        (Fault("FAILED_PRECONDITION", "declined"), 0, Status("UNKNOWN", "internal error")),
+        (Fault("FAILED_PRECONDITION", "declined", pushback=-1), 0, Status("UNKNOWN", "internal error")),
+        (Fault("FAILED_PRECONDITION", "declined"), 1, Status("FAILED_PRECONDITION", "declined")),
+        (Fault(DOWN), 0, Status(DOWN, "unavailable further down, and not to be retried")),
+    ]:
+        bank.fail(fault)
+        assert status_of(await failure(stub.Get(Note(number=forwards)))) == expected
+    assert bank.calls == 4
+
+
+def _set_code(context):
+    context.set_trailing_metadata((("mine", "kept"), ("grpc-retry-pushback-ms", "1")))
+    context.set_code(DOWN)
+
+
+def _abort_after_trailers(context):
+    context.set_trailing_metadata((("mine", "kept"),))
+    return context.abort(DOWN)
+
+
+FAILURES = {
+    "RetryableError": raising(RetryableError(retry_after=0.001)),
+    "StatusError": raising(StatusError(Status(DOWN))),
+    "a bug": raising(KeyError()),
+    "an error of grpcio's": raising(grpc.aio.InternalError()),
+    "set_code": _set_code,
+    "abort": lambda context: context.abort(DOWN, "", (("mine", "kept"),)),
+    "abort after trailers": _abort_after_trailers,
+    "abort_with_status": lambda context: context.abort_with_status(
+        SimpleNamespace(code=DOWN, details="", trailing_metadata=(("mine", "kept"),))
+    ),
+}
+
+
+def paying(style, pay, end):
+    loop = asyncio.get_running_loop()
+
+    async def coroutine(request, context):
+        await asyncio.create_task(pay())
+        if inspect.isawaitable(ending := end(context)):
+            await ending
+
+    async def async_generator(request, context):
+        await coroutine(request, context)
+        return
+        yield
+
+    def sync(request, context):
+        asyncio.run_coroutine_threadsafe(pay(), loop).result()
+        end(context)
+
+    def generator(request, context):
+        sync(request, context)
+        yield from ()
+
+    return locals()[style]
+
+
+@pytest.mark.parametrize("style", ["coroutine", "async_generator", "sync", "generator"])
+async def test_a_handler_that_has_paid_is_not_run_again_however_it_fails(serve, style):
+    bank, shape = await serve(), "List" if "generator" in style else "Get"
+
+    async def pay():
+        await bank.stub(methods=PAY).Get(Note())
+
+    for count, (name, end) in enumerate(FAILURES.items(), 1):
+        relay = await serve(server_interceptor(), **{shape: paying(style, pay, end)})
+        stub = relay.stub(policy=QUICK.replace(on=[DOWN, "UNKNOWN"]))
+        trailers = (await failure(finish(start(stub, shape)))).trailing_metadata()
+        assert trailers.get_all("grpc-retry-pushback-ms") == ["-1"], name
+        assert (trailers["anew-sent-once"], trailers["mine"], bank.calls) == ("1", "kept", count), name
+
+
+async def test_a_handler_that_has_not_paid_keeps_its_retries_and_a_success_says_that_it_has(serve):
+    bank = await serve()
+    stub = bank.stub(methods=PAY)
+
+    async def relay(request, context):
+        if not request.number:
+            raise RetryableError
+        return await stub.Get(request)
+
+    server = await serve(server_interceptor(), Get=relay)
+    paid = server.stub("bare").Get(Note(number=1))
+    assert "anew-sent-once" not in (await failure(server.stub().Get(Note()))).trailing_metadata()
+    assert tuple(await paid.trailing_metadata()) == (("anew-sent-once", "1"),) and server.calls == 6

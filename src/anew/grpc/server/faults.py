@@ -159,11 +159,12 @@ class _Countdown:
             await self._context.abort(*self._status)
 
     async def read(self) -> Any:
-        if not self._counts_responses:
-            if not self._left:
-                await self._context.abort(*self._status)
+        if not self._counts_responses and not self._left:
+            await self._context.abort(*self._status)
+        request = await self._context.read()
+        if not self._counts_responses and request is not grpc.aio.EOF:
             self._left -= 1
-        return await self._context.read()
+        return request
 
     async def requests(self) -> AsyncIterator[Any]:
         while (request := await self.read()) is not grpc.aio.EOF:

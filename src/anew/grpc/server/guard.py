@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from math import inf
 from typing import Any
 
@@ -11,7 +11,7 @@ import grpc
 from anew.errors.chain import related
 from anew.grpc.server.context import Context, SyncContext, mark_sent_once
 from anew.grpc.server.replies import Reply, abort, reply_to
-from anew.grpc.server.uploads import Upload
+from anew.grpc.server.uploads import Upload, UploadCutError
 from anew.retry import clock
 from anew.retry.events import logger
 from anew.retry.scope import Deadline
@@ -58,6 +58,8 @@ def guard(method: str, upload: Upload | None, handler: Any, streams: bool) -> An
         try:
             with scope:
                 yield from handler(upload.checked_in_thread(request, native) if upload else request, context)
+        except UploadCutError:
+            return  # Nobody waits for this thread any more, so asyncio would log the error as lost.
         except Exception as error:
             # Not abort(), which would overtake the responses that are still on their way from this thread.
             reply = _reply(error, context, method, scope)
@@ -76,11 +78,11 @@ def guard(method: str, upload: Upload | None, handler: Any, streams: bool) -> An
         except Exception as error:
             reply = _reply(error, context, method, scope)
             context.set_details(reply.message)
-            try:
+            if not reply.is_bug:
                 return context.abort(reply.code, reply.message, reply.trailers)
-            finally:
-                if reply.is_bug:
-                    raise error
+            with suppress(grpc.aio.BaseError):
+                context.abort(reply.code, reply.message, reply.trailers)
+            raise
         if scope.has_sent_once():
             mark_sent_once(context, raised=False)
         return response

@@ -25,7 +25,7 @@ class Upload:
 
     async def confirm_end(self, context: Any) -> None:
         await context.read()
-        if self._task.cancelling():
+        if asyncio.current_task() is not self._task and self._task.cancelling():
             raise asyncio.CancelledError
 
     async def checked(self, requests: Any, context: Any) -> AsyncIterator[Any]:

@@ -3,9 +3,10 @@
 # pyright: reportUnnecessaryTypeIgnoreComment=true
 
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from datetime import timedelta
 from functools import partial
-from typing import assert_type
+from typing import Literal, assert_type
 
 import backoff
 import grpc
@@ -37,8 +38,21 @@ class Client:
         return key
 
 
+@retrying(on=anew.caused_by(anew.is_transient, OSError), idempotent=True)
+@asynccontextmanager
+async def connection(name: str) -> AsyncGenerator[int]:
+    yield len(name)
+
+
+@retrying(until=lambda size: size > 0, attempts=None).blocking
+def size_of(path: str) -> int:
+    return len(path)
+
+
 async def hook(event: Event) -> None:
     assert_type(event.wait, float)
+    assert_type(event.reason, anew.Reason | None)
+    print(event.args[0], event.kwargs["key"])
 
 
 async def examples() -> None:
@@ -57,6 +71,16 @@ async def examples() -> None:
         assert_type(await retry.call(bare, "k"), bytes)
         assert_type(anew.time_left(), float | None)
 
+    async with connection("db") as number:
+        assert_type(number, int)
+    assert_type(size_of("a"), int)
+    assert_type(policy.replace(attempts=1), Policy)
+    assert_type(anew.add_hook(hook)(), None)
+    assert_type(anew.Breaker().state, Literal["closed", "open", "half_open"])
+    print(anew.NotReadyError(1).result, anew.RetryableError("busy", retry_after=timedelta(seconds=1)))
+
+    size_of(1)  # type: ignore[arg-type]
+    policy.replace(tries=1)  # type: ignore[call-arg]
     await bare(1)  # type: ignore[arg-type]
     await configured("k", stale=True)  # type: ignore[call-arg]
     await policy.call(bare, 1)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """Input that may be half spent is not sent again."""
 
-import asyncio
 import dataclasses
+import inspect
 import io
 import itertools
 import sys
@@ -78,7 +78,7 @@ async def test_it_is_found_however_it_is_passed(make, way):
     assert flaky.calls == 1 and "make it inside the call" in note(caught.value)
     assert await WAYS[way](retrying(idempotent=True), again := Flaky(2, takes=1), data) in ("ok", None)
     assert again.waits and min(again.waits) >= 1  # Never two attempts on one file at once.
-    if not asyncio.iscoroutinefunction(close := getattr(data, "close", bool)):
+    if not inspect.iscoroutinefunction(close := getattr(data, "close", bool)):
         close()
 
 

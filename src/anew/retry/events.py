@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 from anew.retry import cancellation
@@ -76,15 +77,18 @@ def add_hook(hook: Hook) -> Callable[[], None]:
     if not callable(hook):
         raise TypeError(f"add_hook takes a callable that takes an Event, not {hook!r}")
     key = object()
+    _set_hook(key, hook)
+    return partial(_set_hook, key, None)
 
-    def update(present: bool = False) -> None:
-        global process_hooks
-        with _lock:
-            _added.update({key: hook}) if present else _added.pop(key, None)
-            process_hooks = tuple(_added.values())
 
-    update(True)
-    return update
+def _set_hook(key: object, hook: Hook | None) -> None:
+    global process_hooks
+    with _lock:
+        if hook is None:
+            _added.pop(key, None)
+        else:
+            _added[key] = hook
+        process_hooks = tuple(_added.values())
 
 
 async def call_hooks(hooks: Iterable[Hook], event: Event, *, can_await: bool) -> None:

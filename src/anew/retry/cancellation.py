@@ -76,7 +76,12 @@ async def restore(error: BaseException) -> None:
     error the attempt handled itself. The caller then stops, but does not end a task that nobody cancelled.
     """
     # A cancelled anyio scope cancels again at the next await, and catches only the errors that it made.
-    await asyncio.sleep(0)
+    try:
+        await asyncio.sleep(0)
+    except CancelledError as pending:
+        if not pending.args:  # Since Python 3.13 a failed TaskGroup repeats it, without the scope's message.
+            await asyncio.sleep(0)
+        raise
     behind = list(related(error))
     for other in behind:
         if isinstance(other, CancelledError):

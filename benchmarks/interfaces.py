@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import time
+from contextlib import asynccontextmanager
 from functools import partial
 
 import stamina
@@ -15,7 +16,8 @@ from grpc_status import rpc_status
 import anew
 from anew import Status, retrying
 from anew.errors.trailer import DETAILS_KEY, write_status
-from benchmarks.overhead import asking, compare, decorators, flaky, rpc_error, succeed
+from benchmarks.classification import rpc_error
+from benchmarks.overhead import asking, compare, decorators, flaky, succeed
 from benchmarks.timing import added, header, interleave, table
 
 
@@ -137,36 +139,55 @@ async def statuses(count=200):
         table(f"Errors with a payload of {size:,} B", added(samples, "loop", count))
 
 
-async def concurrency():
-    async def fails_once(state):
-        await asyncio.sleep(0)
-        if not state:
-            state.append(1)
-            raise anew.RetryableError
+async def arguments():
+    """A failure costs more with large arguments, since they are searched for spent input."""
+    row = {"id": 1, "tags": ["a", "b"], "owner": {"name": "x"}}
+    retried, policy = retrying(wait=0)(flaky()), retrying(wait=0)
 
-    contenders = {
-        "anew": retrying(),
-        "anew, budget=None": retrying(budget=None),
-        "backoff": decorators(0.1)["backoff"],
-    }
-    for name, decorate in contenders.items():
-        call, cost = decorate(fails_once), {}
-        for count in (1, 10, 100, 1000, 10_000, 100_000):
-            await asyncio.sleep(0.01)  # Lets go of the last round's tasks.
-            gc.collect()
-            repeats, began, failed = 10 if count < 10_000 else 1, time.process_time(), 0
-            for _ in range(repeats):
-                failed += sum(
-                    map(bool, await asyncio.gather(*(call([]) for _ in range(count)), return_exceptions=True))
-                )
-            cost[f"{count:,} at once ({failed} failed)"] = (time.process_time() - began) / count / repeats
-        table(f"CPU for a task that is retried once: {name}", cost, "µs", 1e6)
+    async def block(value, call=flaky()):
+        async for attempt in policy:
+            async with attempt:
+                await call(value)
+
+    await compare(
+        "One retry",
+        {
+            "a number as the argument": retried,
+            "a small JSON argument": lambda _: retried(row),
+            "JSON with 100,000 rows": lambda _, rows=[row] * 100_000: retried(rows),
+            "policy.call(lambda)": lambda value, call=flaky(): policy.call(lambda: call(value)),
+            "async for attempt": block,
+        },
+        50,
+    )
+
+
+async def derived():
+    @asynccontextmanager
+    async def manager():
+        yield
+
+    async def entering(make, value):
+        async with make():
+            pass
+
+    policy = retrying()
+    await compare(
+        "Context managers and derived policies",
+        {
+            "a plain @asynccontextmanager": partial(entering, manager),
+            "the same under @retrying": partial(entering, policy(manager)),
+            "policy.replace(attempts=1).call(f)": lambda value: policy.replace(attempts=1).call(succeed, value),
+            "tenacity retry_with": lambda value, f=tenacity.retry(succeed): f.retry_with(reraise=True)(value),
+        },
+        200,
+    )
 
 
 async def main():
     header()
     logging.disable()
-    for measure in (calls_and_blocks, hedging_and_hooks, streams, statuses, concurrency):
+    for measure in (calls_and_blocks, hedging_and_hooks, streams, statuses, arguments, derived):
         await measure()
 
 

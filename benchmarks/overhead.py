@@ -1,93 +1,20 @@
-"""What classification and the decorator cost, beside their peers."""
+"""What the decorator costs, beside its peers."""
 
 import asyncio
 import gc
 import logging
-import statistics
+import time
 import tracemalloc
 
 import aioretry
 import backoff
-import grpc
 import stamina
 import tenacity
-from google.api_core.retry import AsyncRetry, if_exception_type
+from google.api_core.retry import AsyncRetry, Retry, if_exception_type
 
-import anew
 from anew import RetryableError, retrying
+from anew.grpc import client_interceptors
 from benchmarks.timing import added, header, interleave, repeat, table, verdict
-
-
-def upstream_style(error):
-    """TensorFlow Federated's rules in its manner: a new set for each question, and no look at payloads."""
-    if isinstance(error, RetryableError):
-        return True
-    if isinstance(error, grpc.RpcError):
-        return error.code() in grpc_codes()
-    return absl_retryable(error)
-
-
-def grpc_codes():
-    return {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.FAILED_PRECONDITION}
-
-
-def absl_codes():
-    return {14, 9}
-
-
-def absl_retryable(error):
-    return (
-        hasattr(error, "status")
-        and hasattr(error.status, "code_int")
-        and error.status.code_int() in absl_codes()
-    )
-
-
-def rpc_error(code, *trailers):
-    return grpc.aio.AioRpcError(
-        grpc.StatusCode[code], grpc.aio.Metadata(), grpc.aio.Metadata(*trailers), "down"
-    )
-
-
-def asking(function, value, count):
-    async def batch():
-        for _ in range(count):
-            function(value)
-
-    return batch
-
-
-async def classification(count=2000):
-    errors = {"gRPC, retryable": rpc_error("UNAVAILABLE"), "gRPC, not": rpc_error("NOT_FOUND")}
-    try:
-        from pybind11_abseil import status
-
-        errors["absl, retryable"] = status.BuildStatusNotOk(status.StatusCode.UNAVAILABLE, "down")
-        errors["absl, not"] = status.BuildStatusNotOk(status.StatusCode.NOT_FOUND, "gone")
-    except ImportError:
-        print("\nabsl is left out: it needs `pip install --no-deps ortools`")
-    errors |= {"unrelated": KeyError(), "RetryableError": RetryableError()}
-    print(f"\n{'is_retryable':24}{'anew':>10}{'upstream style':>18}   ratio")
-    ratios = {}
-    for kind, error in errors.items():
-        assert anew.is_retryable(error) == upstream_style(error)
-        functions = {"loop": id, "anew": anew.is_retryable, "upstream": upstream_style}
-        batches = {name: asking(function, error, count) for name, function in functions.items()}
-
-        async def loop():
-            for _ in range(count):
-                pass
-
-        cost = added(await interleave(batches | {"loop": loop}, 60), "loop", count)
-        ratios[kind] = cost["anew"] / cost["upstream"]
-        print(f"  {kind:22}{cost['anew'] * 1e9:7.0f} ns{cost['upstream'] * 1e9:15.0f} ns{ratios[kind]:8.2f}")
-    for which in ("retryable", "not"):
-        chosen = [
-            ratio for kind, ratio in ratios.items() if kind.endswith(f", {which}") or kind == "unrelated"
-        ]
-        verdict(
-            f"geometric mean of gRPC and absl ({which}) and unrelated", statistics.geometric_mean(chosen), 0.5
-        )
 
 
 def decorators(wait):
@@ -119,11 +46,23 @@ async def succeed(value):
     return value
 
 
-async def compare(title, functions, count=500, rounds=60):
-    batches = {name: repeat(function, count) for name, function in {"bare": succeed, **functions}.items()}
+def asking(function, value, count):
+    async def batch():
+        for _ in range(count):
+            function(value)
+
+    return batch
+
+
+async def compare(title, functions, count=500, rounds=60, batch=repeat):
+    batches = {name: batch(function, count) for name, function in {"bare": succeed, **functions}.items()}
     cost = added(await interleave(batches, rounds), "bare", count)
     table(title, cost)
     return cost
+
+
+def against_the_best(cost, target):
+    verdict("anew / best peer", cost.pop("anew") / min(cost.values()), target)
 
 
 def flaky():
@@ -140,11 +79,46 @@ def flaky():
     return call
 
 
+def in_fresh_tasks(call, count):
+    async def batch():
+        await asyncio.gather(*map(call, range(count)))
+
+    return batch
+
+
 async def first_try():
-    cost = await compare(
-        "First-try success, over a bare await", {n: d(succeed) for n, d in decorators(0.1).items()}
-    )
-    verdict("anew / best peer", cost.pop("anew") / min(cost.values()), 0.5)
+    functions = {name: decorate(succeed) for name, decorate in decorators(0.1).items()}
+    against_the_best(await compare("First-try success, over a bare await", functions), 0.5)
+    await compare("The same, from a fresh task for each call", functions, 100, 200, in_fresh_tasks)
+
+
+async def first_try_beside_send_once():
+    """This comes last, since the process cannot go back."""
+    client_interceptors(methods={"/bench/charge": None})
+    functions = {name: decorate(succeed) for name, decorate in decorators(0.1).items()}
+    against_the_best(await compare("First-try success in a process with a send-once method", functions), 1)
+
+
+async def first_poll():
+    polls = {
+        "anew": retrying(until=bool),
+        "backoff": backoff.on_predicate(backoff.expo, max_tries=5),
+        "tenacity": tenacity.retry(retry=tenacity.retry_if_not_result(bool)),
+    }
+    functions = {name: decorate(succeed) for name, decorate in polls.items()}
+    against_the_best(await compare("A first poll that is ready", functions), 0.5)
+
+
+async def blocking(count=500):
+    def plain(value):
+        return value
+
+    peers = decorators(0.1) | {"anew": retrying().blocking, "google-api-core": Retry(), "bare": lambda f: f}
+    del peers["aioretry"]
+    batches = {name: asking(decorate(plain), 1, count) for name, decorate in peers.items()}
+    cost = added(await interleave(batches, 60), "bare", count)
+    table("First-try success of a blocking function", cost)
+    against_the_best(cost, 0.5)
 
 
 async def one_retry():
@@ -169,17 +143,16 @@ async def with_timeout():
         async with asyncio.timeout(30):
             return await succeed(value)
 
-    def sweeping(function):  # Lets the event loop drop the cancelled timers, as a real program would.
+    def sweeping(function, count):  # Lets the event loop drop the cancelled timers, as a real program would.
         async def batch():
-            await repeat(function, 300)()
+            await repeat(function, count)()
             await asyncio.sleep(0)
 
         return batch
 
-    functions = {"bare": succeed, "anew": retrying(timeout=30)(succeed), "asyncio.timeout": plain}
-    cost = added(await interleave({name: sweeping(f) for name, f in functions.items()}, 100), "bare", 300)
-    table("Success with timeout=, over a bare await", cost)
-    verdict("anew / asyncio.timeout", cost["anew"] / cost["asyncio.timeout"], 1.5)
+    functions = {"anew": retrying(timeout=30)(succeed), "asyncio.timeout": plain}
+    cost = await compare("Success with timeout=, over a bare await", functions, 300, 100, sweeping)
+    verdict("anew / asyncio.timeout", cost["anew"] / cost["asyncio.timeout"], 1.2)
 
 
 async def waiting_memory(count=5000):
@@ -195,7 +168,6 @@ async def waiting_memory(count=5000):
             await asyncio.sleep(1e4)
 
     functions = {name: decorate(fail) for name, decorate in decorators(1e4).items()}
-    functions["anew, budget=None"] = retrying(wait=1e4, budget=None)(fail)
     size = {}
     for name, function in {"hand-written loop": by_hand, **functions}.items():
         gc.collect()
@@ -209,22 +181,45 @@ async def waiting_memory(count=5000):
             task.cancel()
         await asyncio.wait(tasks)
         del tasks
-    table(
-        f"Memory of a call that waits to retry, {count:,} at once (most are held by anew's budget)",
-        size,
-        "B",
-        1,
-    )
-    best = min(value for name, value in size.items() if not name.startswith(("anew", "hand")))
-    verdict("anew / best peer", size["anew"] / best, 1)
-    verdict("anew, not held / best peer", size["anew, budget=None"] / best, 1)
+    table(f"Memory of a call that waits to retry, {count:,} at once", size, "B", 1)
+    del size["hand-written loop"]
+    against_the_best(size, 1)
+
+
+async def all_fail_at_once(count=100_000):
+    async def fails_once(state):
+        await asyncio.sleep(0)
+        if not state:
+            state.append(1)
+            raise RetryableError
+
+    def batch(decorate):
+        async def run(call=decorate(fails_once)):
+            await asyncio.gather(*(call([]) for _ in range(count)))
+
+        return run
+
+    contenders = {"anew": retrying(), "budget=None": retrying(budget=None), "backoff": decorators(0.1)["backoff"]}
+    samples = await interleave({name: batch(d) for name, d in contenders.items()}, 3, time.process_time)
+    cost = {name: sorted(times)[1] / count for name, times in samples.items()}
+    table(f"CPU for each task when {count:,} fail at once and are retried", cost, "µs", 1e6)
+    verdict("anew / budget=None", cost["anew"] / cost["budget=None"], 1.3)
 
 
 async def main():
     header()
     logging.disable()
     stamina.instrumentation.set_on_retry_hooks([])
-    for measure in (classification, first_try, one_retry, with_timeout, waiting_memory):
+    for measure in (
+        first_try,
+        first_poll,
+        blocking,
+        one_retry,
+        with_timeout,
+        waiting_memory,
+        all_fail_at_once,
+        first_try_beside_send_once,
+    ):
         await measure()
 
 

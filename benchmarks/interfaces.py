@@ -1,12 +1,11 @@
 """Every other interface without gRPC, beside its nearest peer or a hand-written loop."""
 
 import asyncio
-import gc
 import logging
-import time
 from contextlib import asynccontextmanager
 from functools import partial
 
+import grpc
 import stamina
 import tenacity
 from google.api_core.retry import AsyncRetry, AsyncStreamingRetry
@@ -16,9 +15,12 @@ from grpc_status import rpc_status
 import anew
 from anew import Status, retrying
 from anew.errors.trailer import DETAILS_KEY, write_status
-from benchmarks.classification import rpc_error
-from benchmarks.overhead import asking, compare, decorators, flaky, succeed
+from benchmarks.overhead import asking, compare, flaky, succeed
 from benchmarks.timing import added, header, interleave, table
+
+
+def rpc_error(code, *trailers):
+    return grpc.aio.AioRpcError(grpc.StatusCode[code], None, grpc.aio.Metadata(*trailers), "down")
 
 
 async def calls_and_blocks():
@@ -177,7 +179,9 @@ async def derived():
         {
             "a plain @asynccontextmanager": partial(entering, manager),
             "the same under @retrying": partial(entering, policy(manager)),
-            "policy.replace(attempts=1).call(f)": lambda value: policy.replace(attempts=1).call(succeed, value),
+            "policy.replace(attempts=1).call(f)": lambda value: policy.replace(attempts=1).call(
+                succeed, value
+            ),
             "tenacity retry_with": lambda value, f=tenacity.retry(succeed): f.retry_with(reraise=True)(value),
         },
         200,

@@ -199,7 +199,11 @@ async def all_fail_at_once(count=100_000):
 
         return run
 
-    contenders = {"anew": retrying(), "budget=None": retrying(budget=None), "backoff": decorators(0.1)["backoff"]}
+    contenders = {
+        "anew": retrying(),
+        "budget=None": retrying(budget=None),
+        "backoff": decorators(0.1)["backoff"],
+    }
     samples = await interleave({name: batch(d) for name, d in contenders.items()}, 3, time.process_time)
     cost = {name: sorted(times)[1] / count for name, times in samples.items()}
     table(f"CPU for each task when {count:,} fail at once and are retried", cost, "µs", 1e6)

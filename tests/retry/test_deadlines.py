@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import random
 
 import anyio
 import pytest
@@ -113,3 +115,17 @@ async def test_a_slow_hook_does_not_pass_the_deadline():
     with pytest.raises(RetryableError):
         await retrying(timeout=1, hooks=hook).call(Flaky())
     assert now() <= 1
+
+
+@on_asyncio
+async def test_many_timeouts_of_any_length_each_ring_on_time():
+    rng = random.Random(0)
+
+    async def lateness(begins, timeout, takes):
+        await asyncio.sleep(begins)
+        with contextlib.suppress(TimeoutError):
+            await retrying(timeout=timeout).call(asyncio.sleep, takes)
+        return now() - begins - min(timeout, takes)
+
+    times = [[10 ** rng.uniform(-3, 2) for _ in range(3)] for _ in range(500)]
+    assert await asyncio.gather(*(lateness(*three) for three in times)) == pytest.approx([0] * 500, abs=1e-6)

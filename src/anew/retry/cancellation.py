@@ -1,62 +1,17 @@
-"""Cancelling an attempt on time, and telling a cancelled attempt from a failed one."""
+"""Telling a cancelled attempt from a failed one on asyncio, when both raise an ordinary exception."""
 
 import asyncio
 import sys
 from asyncio import CancelledError
-from contextvars import Context
 from traceback import walk_tb
 from typing import Any
 
 from anew.errors.chain import related
-from anew.retry.runtime import Task, current_task
+from anew.retry.runtime import Task
 
 # Before Python 3.13, a TaskGroup whose child fails after the block's body has ended cancels its
 # own task and never takes that back (python/cpython#116720).
 _TASK_GROUP_LEAKS = sys.version_info < (3, 13)
-
-
-class Alarm:
-    """Cancels the current task after a time, unless it is stopped first."""
-
-    __slots__ = ("_cancels", "_rang", "_task", "_timer")
-    _timer: Any
-
-    def __init__(self, seconds: float) -> None:
-        self._task = task = current_task()
-        if task is None:
-            import anyio
-
-            self._timer = anyio.move_on_after(seconds)
-            self._timer.__enter__()
-        else:
-            self._rang = False
-            self._cancels = task.cancelling()
-            loop = task.get_loop()
-            # A cancelled timer stays in the loop for a while, and must not keep the caller's context alive.
-            self._timer = loop.call_at(loop.time() + seconds, self._ring, task, context=Context())
-
-    def _ring(self, task: Task) -> None:
-        self._rang = True
-        task.cancel()
-
-    def has_rung(self) -> bool:
-        return bool(self._timer.cancel_called) if self._task is None else self._rang
-
-    def stop(self, error: BaseException | None) -> bool:
-        """Whether `error` comes of this alarm, and of no other cancellation."""
-        if self._task is None:
-            details = (None, None, None) if error is None else (type(error), error, error.__traceback__)
-            caught = self._timer.__exit__(*details)
-            return bool(
-                self._timer.cancel_called and error is not None and (caught or isinstance(error, Exception))
-            )
-        self._timer.cancel()
-        if not self._rang:
-            return False
-        self._task.uncancel()
-        return isinstance(error, Exception | CancelledError) and not was_cancelled(
-            self._task, self._cancels, error
-        )
 
 
 def was_cancelled(task: Task, before: int, error: BaseException | None) -> bool:

@@ -1,5 +1,4 @@
 import asyncio
-import re
 
 import anyio
 import grpc
@@ -169,7 +168,10 @@ async def test_its_state_its_error_and_its_log(caplog):
     await anyio.sleep(5)
     await policy.call(Flaky(0))
     assert breaker.state == "closed" and "secret" not in caplog.text
-    assert re.findall("has opened|has closed", caplog.text) == ["has opened", "has closed"]
+    assert [line for line in caplog.messages if "Breaker(" in line] == [
+        f"tests.support.flaky.Flaky: {breaker!r} has opened after ConnectionResetError",
+        f"tests.support.flaky.Flaky: {breaker!r} has closed, since its probe was answered",
+    ]
 
 
 @on_asyncio
@@ -212,3 +214,34 @@ async def test_a_retry_gives_up_at_once_if_it_would_meet_an_open_breaker():
     with pytest.raises(RetryableError):
         await retrying(wait=4, jitter=None, breaker=Breaker(failures=1)).call(Flaky())
     assert now() == 0
+
+
+@pytest.mark.parametrize("option", [{"failures": 0}, {"cooldown": -1}])
+def test_a_bad_option_is_refused_by_name(option):
+    with pytest.raises(ValueError, match=f"^{next(iter(option))} "):
+        Breaker(**option)
+    assert repr(Breaker()) == "Breaker(failures=5, cooldown=5.0)"
+
+
+@on_asyncio
+async def test_a_probe_that_has_ended_is_forgotten():
+    breaker = Breaker(failures=1, cooldown=5)
+    policy = retrying(attempts=1, breaker=breaker)
+    for body in (Flaky(), Flaky(), Flaky(takes=9)):
+        with pytest.raises((RetryableError, TimeoutError)):
+            await asyncio.wait_for(policy.call(body), 1)
+        assert not breaker._probes
+        await asyncio.sleep(5)
+
+
+@on_asyncio
+async def test_a_cancelled_probe_does_not_shorten_the_cooldown_that_another_began():
+    policy = await opened()
+    hung = asyncio.create_task(policy.call(Flaky(takes=100)))
+    await asyncio.sleep(6)
+    with pytest.raises(RetryableError):
+        await policy.call(Flaky())
+    hung.cancel()
+    await asyncio.wait([hung])
+    with pytest.raises(BreakerOpenError):
+        await policy.call(Flaky(0))

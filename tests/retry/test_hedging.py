@@ -156,3 +156,38 @@ async def test_each_hedge_is_an_event():
     events = []
     await POLICY.replace(hooks=events.append).call(Script((9, "lost"), (0.5, "won")))
     assert [(e.kind, e.attempt, e.reason) for e in events] == [("retry", 1, "hedge"), ("recovered", 2, None)]
+
+
+@on_both
+async def test_every_attempt_and_event_has_the_arguments():
+    seen, events = [], []
+
+    async def slow(*args, **kwargs):
+        seen.append((args, kwargs))
+        await anyio.sleep(1.5)
+
+    await POLICY.replace(hooks=events.append).call(slow, 1, key=2)
+    assert seen == [(event.args, event.kwargs) for event in events] == [((1,), {"key": 2})] * 2
+    assert events[0].wait == 0
+
+
+@on_both
+async def test_a_delay_of_zero_starts_all_attempts_at_once():
+    script = Script((9, "won"), (9, "lost"), (9, "lost"))
+    await POLICY.replace(hedge_after=0).call(script)
+    assert script.started == pytest.approx([0] * 3, abs=0.005)
+
+
+@on_both
+async def test_the_note_has_the_errors_of_other_attempts():
+    with pytest.raises(RetryableError) as caught:
+        await POLICY.replace(attempts=2).call(Script((9, RetryableError()), (1, RetryableError("hedge"))))
+    assert "RetryableError(hedge)" in note(caught.value)
+
+
+@on_asyncio
+async def test_hedging_works_in_the_clean_up_of_a_cancelled_task():
+    asyncio.current_task().cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await asyncio.sleep(1)
+    assert await POLICY.call(Flaky(2)) == "ok"

@@ -223,6 +223,25 @@ async def test_without_a_budget_layers_retry_plainly(outer, inner):
 
 
 @on_asyncio
+async def test_a_give_up_does_not_outlive_the_outer_call():
+    """Tasks that the attempts started make the same call after the outer call has ended."""
+    flaky, tasks = Flaky(), []
+
+    async def later():
+        await asyncio.sleep(60)
+        await retrying().call(flaky)
+
+    @retrying(attempts=2)
+    async def outer():
+        tasks.append(asyncio.create_task(later()))
+        await retrying().call(flaky)
+
+    await asyncio.gather(outer(), return_exceptions=True)
+    await asyncio.gather(*tasks, return_exceptions=True)
+    assert flaky.calls == 5 + 1 + 5 + 5
+
+
+@on_asyncio
 async def test_an_outer_layer_remembers_a_hundred_give_ups():
     flaky = Flaky()
 

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import math
 from datetime import timedelta
 from functools import partial
 
@@ -19,6 +20,8 @@ from anew import (
     is_retryable,
     retrying,
 )
+from anew.errors.hints import NO_ADVICE
+from anew.retry.schedule import Schedule
 from tests.support.flaky import Flaky, note, pushback, rpc_error
 from tests.support.virtual import now, on_asyncio, on_both
 
@@ -275,3 +278,20 @@ async def test_replace_derives_a_policy_and_leaves_the_original():
         policy.replace(tries=1)
     with pytest.raises(ValueError, match="attempts"):
         policy.replace(attempts=0)
+
+
+@pytest.mark.parametrize(
+    ("wait", "max_wait", "count", "span"),
+    [
+        (0.1, None, 0, 0),
+        (0.1, None, 3, 1.4),
+        (1.0, None, 4, 2 + 4 + 5 + 5),
+        (1.0, 3.0, 3, 2 + 3 + 3),
+        (0.0, None, math.inf, 0),
+        (partial(backoff.constant, interval=2), None, 3, 6),
+    ],
+)
+def test_gates_are_told_how_long_the_rest_of_a_schedule_takes(wait, max_wait, count, span):
+    schedule = Schedule(wait, max_wait, None)
+    schedule.next(None, NO_ADVICE)
+    assert schedule.span(count) == pytest.approx(span)

@@ -18,6 +18,7 @@ _MOST_IN_A_CONTAINER = 100
 _MOST_CONTAINERS = 100
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_COLLECTIONS = (list, tuple, set, frozenset)
 _MEANT_TO_ADVANCE = (itertools.cycle, itertools.count, itertools.repeat)
 
 # The classes in which HTTP clients keep a request's body, by top-level package.
@@ -74,7 +75,7 @@ def any_one_shot(values: Iterable[object]) -> bool:
 
 
 def _find_kind(kind: type) -> str:
-    if issubclass(kind, dict | list | tuple | set | frozenset | SimpleNamespace | partial | FunctionType):
+    if issubclass(kind, (dict, *_COLLECTIONS, SimpleNamespace, partial, FunctionType)):
         return "container"
     if find(_REQUEST_PARTS, kind):
         return "container"
@@ -97,7 +98,7 @@ _kind: Callable[[type], str] = lru_cache(maxsize=1024)(_find_kind)
 def _contents(value: Any) -> Iterable[object]:
     if isinstance(value, dict):
         return dict.values(value)
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, _COLLECTIONS):
         return value
     if isinstance(value, partial):
         return value.func, *value.args, *value.keywords.values()

@@ -22,6 +22,7 @@ class GiveUps:
         self._entries: list[tuple[Identity, int]] = []
 
     def learn(self, exhausted: Iterable[Identity], attempt: int) -> None:
+        """Take in what the outer layer's failed `attempt` showed, and drop what has lasted long enough."""
         entries = [entry for entry in self._entries if attempt < entry[1] + _LASTS]
         for identity in exhausted:
             if len(entries) < _MOST_CALLS and not any(identity.matches(known) for known, _ in entries):

@@ -1,7 +1,28 @@
 """Everything that leans on grpcio's faults or private names. Each has a test in `tests/test_quirks.py`."""
 
+import asyncio
 import gc
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
+
+import grpc
+from grpc import StatusCode
+from grpc.aio import AioRpcError, Metadata, _interceptor
+
+LOCALLY_CANCELLED = "Locally cancelled by application!"
+
+# Core's deadline overflows some centuries from now, and the call then expires at once.
+LONGEST_TIMEOUT = 1e9
+
+# How Core words the failure of a call that found no connection.
+_UNCONNECTED = (
+    "failed to connect to all addresses",
+    "connections to all backends failing",
+    "DNS resolution failed",
+    "errors resolving",
+    "empty address list",
+)
 
 
 def stub_method(function: Any) -> tuple[object, str] | None:
@@ -13,6 +34,203 @@ def stub_method(function: Any) -> tuple[object, str] | None:
     if not isinstance(method, bytes):
         return None
     return getattr(function, "_references", [function])[0], method.decode(errors="replace")
+
+
+# Statuses that do not mean what they say.
+
+
+def is_false_internal(status: AioRpcError) -> bool:
+    """A write that fails replaces the server's status with this, before or after it comes (grpc#36066)."""
+    return status.code() is StatusCode.INTERNAL and status.details() == "Internal error from Core"
+
+
+def is_transport_cancel(status: AioRpcError) -> bool:
+    """Whether a CANCELLED is a server's own, for a call that it will not start, or a reset stream.
+
+    Only the text tells. A handler's CANCELLED has the handler's message, or an empty one.
+    """
+    if status.code() is not StatusCode.CANCELLED or status.trailing_metadata():
+        return False
+    details = status.details() or ""
+    return details == "CANCELLED" or "RST_STREAM" in details
+
+
+def says_unconnected(error: BaseException) -> bool:
+    """Whether the text is that of a call that found no connection. A relay may have forwarded it."""
+    return (
+        isinstance(error, AioRpcError)
+        and error.code() is StatusCode.UNAVAILABLE
+        and (error.details() or "").startswith(_UNCONNECTED)
+        and not error.trailing_metadata()
+    )
+
+
+# grpcio's call objects.
+
+
+def peek(answer: Coroutine[Any, Any, Any]) -> Any:
+    """What a call that is done answers, without yielding to the event loop. `None` if it has no answer."""
+    try:
+        answer.send(None)
+    except StopIteration as stop:
+        return stop.value
+    except Exception:  # An interceptor failed; awaiting the call tells how.
+        return None
+    answer.close()
+    return None
+
+
+def snapshot(call: Any) -> AioRpcError:
+    """The status that a call has at this moment, which a failed write may yet replace."""
+    return AioRpcError(
+        peek(call.code()) or StatusCode.UNKNOWN,
+        peek(call.initial_metadata()) or Metadata(),
+        peek(call.trailing_metadata()) or Metadata(),
+        peek(call.details()),
+        peek(call.debug_error_string()),
+    )
+
+
+def trailers_if_ok(call: Any) -> Any:
+    """The trailers of a call that has ended OK, else `None`. The public way takes five times as long."""
+    if (core := getattr(call, "_cython_call", None)) is not None:
+        return core._status.trailing_metadata() or () if core.is_ok() else None
+    return peek(call.trailing_metadata()) or () if peek(call.code()) is StatusCode.OK else None
+
+
+def on_end(call: Any, callback: Callable[[Any], None]) -> None:
+    """Call back, perhaps more than once, when awaiting `call` would give its outcome.
+
+    `add_done_callback` never fires for a unary response that fails without a status, as with bad
+    metadata, nor before grpcio 1.83 if an interceptor raises. Their tasks do end.
+    """
+    if (response := getattr(call, "_call_response", None)) is not None:
+        response.add_done_callback(callback)
+    elif (interceptors := getattr(call, "_interceptors_task", None)) is not None:
+        return interceptors.add_done_callback(partial(_on_intercepted, callback))  # type: ignore[no-any-return]
+    if call.done():  # An interceptor's bare response takes no callback.
+        callback(call)
+    else:
+        call.add_done_callback(callback)
+
+
+def _on_intercepted(callback: Callable[[Any], None], interceptors: "asyncio.Task[Any]") -> None:
+    if interceptors.cancelled() or interceptors.exception():
+        callback(interceptors)
+    else:
+        on_end(interceptors.result(), callback)
+
+
+def cancel(call: Any, *, even_if_done: bool = False) -> None:
+    """Cancel the RPC in Core, and leave grpcio's tasks to collect what Core then hands back.
+
+    `call.cancel()` cancels those tasks, and so leaks a kilobyte, or a whole response that has just
+    come. It also ignores a call that a failed write has marked as done, and before grpcio 1.83 it
+    raises what an interceptor raised.
+    """
+    if (interceptors := getattr(call, "_interceptors_task", None)) is not None:
+        if not (interceptors.cancel() or interceptors.cancelled() or interceptors.exception()):
+            cancel(interceptors.result(), even_if_done=even_if_done)
+    elif (core := getattr(call, "_cython_call", None)) is None:
+        call.cancel()
+    elif even_if_done or not core.done():
+        core.cancel(LOCALLY_CANCELLED)
+        if poller := getattr(call, "_async_request_poller", None):
+            poller.cancel()
+
+
+def reading_call() -> Any:
+    """Inside a request iterator: the native call that reads it, through whatever wraps it; or `None`.
+
+    An interceptor that awaits the call hides it, until a failed write has replaced its status.
+    """
+    task = asyncio.current_task()
+    frame = getattr(task and task.get_coro(), "cr_frame", None)
+    reader = frame and frame.f_locals.get("self")
+    return reader if isinstance(reader, grpc.aio.Call) else None
+
+
+# What grpcio and Google's clients expect of objects that stand in for grpcio's.
+
+
+class ForeignCall:
+    """Before grpcio 1.83, closing any channel raises if a task waits in a call that has no `_channel`."""
+
+    _channel = None
+
+
+class ForeignWriter:
+    """A call that an interceptor returns. grpcio's `write()` asks it whether the requests have ended."""
+
+    def _has_stopped_writing(self) -> bool:
+        raise NotImplementedError
+
+    _done_writing_flag = property(lambda self: self._has_stopped_writing())
+
+
+def pass_as_response_iterator(kind: type) -> None:
+    """Under an interceptor that wraps the responses, `write()` refuses a call of any other class."""
+    _interceptor.StreamStreamCallResponseIterator.register(kind)
+
+
+class ForeignChannel:
+    """Google Cloud's transports append an interceptor to this list, which must be the real channel's."""
+
+    _channel: Any
+
+    @property
+    def _unary_unary_interceptors(self) -> Any:
+        return self._channel._unary_unary_interceptors
+
+
+class ForeignMultiCallable:
+    """One that `stub_method` recognises."""
+
+    def __init__(self, channel: object, method: str) -> None:
+        self._references, self._method = [channel], method.encode()
+
+
+def has_interceptors(channel: Any, shape: str) -> bool:
+    """A channel that does not say is taken to have some."""
+    return bool(getattr(channel, f"_{shape}_interceptors", True))
+
+
+def loop_of(channel: Any) -> asyncio.AbstractEventLoop:
+    """A channel belongs to one event loop, which need not be running yet."""
+    return getattr(channel, "_loop", None) or asyncio.get_running_loop()
+
+
+# What an interceptor can learn from its continuation.
+
+
+def _intercepted_call(continuation: Any) -> Any:
+    step = getattr(continuation, "func", None)  # A method of the call or, in older releases, a closure.
+    cells = getattr(step, "__closure__", None) or ()
+    owners = getattr(step, "__self__", None), *(cell.cell_contents for cell in cells)
+    return next((owner for owner in owners if isinstance(owner, _interceptor.InterceptedCall)), None)
+
+
+def channel_state_behind(continuation: Any) -> grpc.ChannelConnectivity | None:
+    """The state of the intercepted channel, or `None` where it cannot be told."""
+    core = getattr(_intercepted_call(continuation), "_channel", None)
+    number = core and core.check_connectivity_state(False)
+    return next((state for state in grpc.ChannelConnectivity if state.value[0] == number), None)
+
+
+def end_is_queued(continuation: Any) -> Callable[[], bool]:
+    """Gives a test of whether the caller's `done_writing()` waits in grpcio's queue.
+
+    grpcio does not look, so it accepts a `write()` after that, and drops it.
+    """
+    call = _intercepted_call(continuation)
+    queued = getattr(getattr(call, "_write_to_iterator_queue", None), "_queue", ())
+    end = getattr(call, "_FINISH_ITERATOR_SENTINEL", None) or vars(_interceptor).get(
+        "_FINISH_ITERATOR_SENTINEL"
+    )
+    return lambda: bool(queued) and queued[0] is end  # type: ignore[misc]
+
+
+# The server.
 
 
 def async_contexts_behind(context: Any) -> list[Any]:

@@ -220,7 +220,7 @@ async def test_cancelling_after_a_failed_write_leaves_no_rpc_behind(serve):
     for _ in range(30):
         call = stub.Chat()
         writing = asyncio.create_task(write_all(call, (Note() for _ in range(10**6))))
-        while not (writing.done() or (call._call.native and call._call.native.done())):
+        while not (writing.done() or (call._call.answer and call._call.answer.native.done())):
             await asyncio.sleep(0)
         call.cancel()
         await asyncio.gather(writing, return_exceptions=True)

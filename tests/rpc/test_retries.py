@@ -292,14 +292,18 @@ async def test_decorators_and_channels_add(serve, via):
     assert server.calls == 13
 
 
-async def test_each_channel_has_its_own_budget(serve):
+async def test_each_method_of_each_channel_has_its_own_budget(serve):
     server, policy = await serve(), retrying(wait=0)
-    server.faults.script("/test.Notes/", itertools.repeat(DOWN))
     spent = server.stub("wrapper", policy)
-    errors = await asyncio.gather(*(spent.Get(Note()) for _ in range(200)), return_exceptions=True)
-    assert server.calls < 400 and any("budget" in note(error) for error in errors)
-    server.fail(*[DOWN] * 4)
-    assert await server.stub("wrapper", policy).Get(Note()) == Note()
+
+    async def burst(stub, shape):
+        server.faults.script("/test.Notes/", itertools.repeat(DOWN))
+        before = server.calls
+        await asyncio.gather(*(failure(start(stub, shape)) for _ in range(20)))
+        return server.calls - before
+
+    assert await burst(spent, "Get") == 100 and await burst(spent, "Get") < 100
+    assert await burst(spent, "List") == await burst(server.stub("wrapper", policy), "Get") == 100
 
 
 @vias

@@ -87,7 +87,7 @@ async def test_the_schedule_follows_the_gRFC(serve, caplog):
     await attempts(
         server, server.stub("wrapper", None, service_config=entry(retryPolicy={**RETRY, "maxAttempts": 5}))
     )
-    assert [record.anew_wait for record in caplog.records] == pytest.approx(
+    assert [record.anew_wait for record in caplog.records if record.anew_kind == "retry"] == pytest.approx(
         [0.001, 0.004, 0.01, 0.01], rel=0.2
     )
 
@@ -151,10 +151,10 @@ def with_retry(**fields):
         *[
             (with_retry(**{name: value}), f"$.methodConfig[0].retryPolicy.{name}")
             for name, values in {
-                "maxAttempts": [1, 2.5, True, None],
+                "maxAttempts": [1, 2.5, True],
                 "initialBackoff": ["0s", "100ms", "-1s", 0.1],
                 "backoffMultiplier": [0, "nan", []],
-                "retryableStatusCodes": [[], "UNAVAILABLE"],
+                "retryableStatusCodes": [None, "UNAVAILABLE"],
             }.items()
             for value in values
         ],

@@ -162,7 +162,7 @@ async def serve():
 
 
 def our_tasks():
-    ours = ("LogicalCall.", "Requests.", "race.", "Connection.")
+    ours = ("Driver.", "Requests.", "_Race.", "Connection.", "_watch_")
     return [
         task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__qualname__", "").startswith(ours)
     ]

@@ -1,15 +1,19 @@
 """The channel wrapper."""
 
 import asyncio
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import grpc
 
+from anew import quirks
 from anew.grpc.client import shapes
-from anew.grpc.client.call import LogicalCall, Method
 from anew.grpc.client.connection import Connection
-from anew.grpc.client.messages import Serializer, as_bytes, as_copies
+from anew.grpc.client.invocation import Invocation, Method
+from anew.grpc.client.logical import LogicalCall
+from anew.grpc.client.messages import Serializer, as_bytes, as_copies, is_proto_plus
 from anew.grpc.client.routes import BUFFER_LIMIT, Methods, Router
 from anew.grpc.client.service_config import ServiceConfig
 from anew.retry import checks
@@ -21,6 +25,7 @@ def wrap_channel(
     policy: Policy | None = None,
     *,
     methods: Methods | None = None,
+    once: str | Iterable[str] = (),
     service_config: ServiceConfig | None = None,
     reconnect_timeout: checks.Duration = 10.0,
     buffer_limit: int = BUFFER_LIMIT,
@@ -30,7 +35,9 @@ def wrap_channel(
     Args:
         policy: For methods that have no other. By default `retrying()`, or none under a service config.
         methods: Policies by `/package.Service/Method` or `/package.Service/`. A method mapped to
-            `None` is sent once, and no outer layer retries its error.
+            `None` is sent once, and no outer layer repeats the code that sent it.
+        once: Methods, named in the same way, that the server runs at most once for each key. They are
+            retried safely.
         service_config: A gRPC service config, as JSON or a mapping.
         reconnect_timeout: How long, in all, a call may wait for the channel to connect.
         buffer_limit: The bytes of a request stream that are kept for replay. Past it, the call commits.
@@ -41,16 +48,41 @@ def wrap_channel(
             f"got {type(channel).__module__}.{type(channel).__name__}"
         )
     connection = Connection(channel, checks.seconds("reconnect_timeout", reconnect_timeout))
-    return RetryingChannel(channel, Router(policy, methods, service_config, buffer_limit, connection))
+    return RetryingChannel(channel, Router(policy, methods, once, service_config, buffer_limit), connection)
 
 
-class _MultiCallable:
+class _OpenCalls(set[LogicalCall]):
+    closed = False
+
+    async def close(self, grace: float | None) -> None:
+        self.closed = True
+        try:
+            if grace:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(grace):
+                        for call in list(self):
+                            await call.until()
+        finally:
+            for call in list(self):
+                call.cancel()
+
+
+class _MultiCallable(quirks.ForeignMultiCallable):
     _view: Any
 
-    def __init__(self, method: Method) -> None:
-        self._how = method
-        # As on grpcio's own multicallables, by which a decorator tells one method from another.
-        self._method, self._channel = method.route.operation.name.encode(), method.route.router
+    def __init__(
+        self, router: Router, method: Method, native: Any, calls: _OpenCalls, check: Callable[[], None] | None
+    ) -> None:
+        """`check` must pass before the first call."""
+        super().__init__(router, method.route.name)
+        self._how, self._native, self._calls, self._check = method, native, calls, check
+
+    def _prepare(self) -> None:
+        if self._calls.closed:
+            raise grpc.aio.UsageError("Channel is closed.")
+        if self._check:
+            self._check()
+            self._check = None
 
 
 class _UnaryRequest(_MultiCallable):
@@ -64,9 +96,14 @@ class _UnaryRequest(_MultiCallable):
         wait_for_ready: bool | None = None,
         compression: Any = None,
     ) -> Any:
-        return self._view(
-            LogicalCall(self._how, request, timeout, metadata, credentials, wait_for_ready, compression)
+        if self._calls.closed or self._check:
+            self._prepare()
+        invocation = Invocation(
+            self._how, self._native, request, timeout, metadata, credentials, wait_for_ready, compression
         )
+        call = LogicalCall(invocation, self._calls)
+        call.start()
+        return self._view(call)
 
 
 class _StreamRequest(_MultiCallable):
@@ -79,11 +116,13 @@ class _StreamRequest(_MultiCallable):
         wait_for_ready: bool | None = None,
         compression: Any = None,
     ) -> Any:
-        return self._view(
-            LogicalCall(
-                self._how, request_iterator, timeout, metadata, credentials, wait_for_ready, compression
-            )
+        self._prepare()
+        invocation = Invocation(
+            self._how, self._native, None, timeout, metadata, credentials, wait_for_ready, compression
         )
+        call = LogicalCall(invocation, self._calls)
+        call.start(request_iterator)
+        return self._view(call)
 
 
 class _UnaryUnary(_UnaryRequest, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
@@ -111,31 +150,33 @@ def _factory(shape: str, kind: type[_MultiCallable]) -> Any:
         *args: Any,
         **kwargs: Any,
     ) -> _MultiCallable:
-        channel = self._channel
-        # grpcio has no public way to ask. A channel that does not say is taken to have interceptors.
-        intercepted = getattr(channel, f"_{shape}_interceptors", True)
+        channel, router = self._channel, self._router
+        streams = shape.startswith("stream"), shape.endswith("stream")
+        route = router.route(method.decode() if isinstance(method, bytes) else method, streams[1])
+        intercepted = quirks.has_interceptors(channel, shape)
         keeper = as_copies(request_serializer) if intercepted else as_bytes(request_serializer)
         serializer = request_serializer if intercepted else None
-        send = getattr(channel, shape)(method, serializer, response_deserializer, *args, **kwargs)
-        route = self._router.route(method.decode() if isinstance(method, bytes) else method)
-        return kind(
-            Method(route, send, keeper, self._loop, shape.startswith("stream"), shape.endswith("stream"))
-        )
+        native = getattr(channel, shape)(method, serializer, response_deserializer, *args, **kwargs)
+        how = Method(route, keeper, self._loop, *streams, self._connection, lambda _: channel.get_state())
+        # proto-plus has no descriptors of services, but its clients make all their methods before a call.
+        check = partial(router.check_against_stubs, route.name) if is_proto_plus(request_serializer) else None
+        return kind(router, how, native, self._calls, check)
 
     return make
 
 
-class RetryingChannel(grpc.aio.Channel):
+class RetryingChannel(quirks.ForeignChannel, grpc.aio.Channel):
     unary_unary = _factory("unary_unary", _UnaryUnary)
     unary_stream = _factory("unary_stream", _UnaryStream)
     stream_unary = _factory("stream_unary", _StreamUnary)
     stream_stream = _factory("stream_stream", _StreamStream)
 
-    def __init__(self, channel: grpc.aio.Channel, router: Router) -> None:
-        self._channel = channel
-        self._router = router
-        # A channel belongs to one event loop, which need not be running yet.
-        self._loop: asyncio.AbstractEventLoop = getattr(channel, "_loop", None) or asyncio.get_running_loop()
+    _channel: grpc.aio.Channel
+
+    def __init__(self, channel: grpc.aio.Channel, router: Router, connection: Connection) -> None:
+        self._channel, self._router, self._connection = channel, router, connection
+        self._loop = quirks.loop_of(channel)
+        self._calls = _OpenCalls()
 
     async def __aenter__(self) -> Self:
         return self
@@ -145,19 +186,11 @@ class RetryingChannel(grpc.aio.Channel):
 
     async def close(self, grace: float | None = None) -> None:
         """Refuse new calls, give those in progress `grace` seconds, and cancel the rest."""
-        router = self._router
         if grace:
             checks.seconds("grace", grace)
-        router.closed = True
         try:
-            if grace:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(grace):
-                        for call in list(router.calls):
-                            await call.until()
+            await self._calls.close(grace)
         finally:
-            for call in list(router.calls):
-                call.cancel()
             await self._channel.close(None)
 
     def get_state(self, try_to_connect: bool = False) -> grpc.ChannelConnectivity:

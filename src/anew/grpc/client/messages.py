@@ -25,15 +25,21 @@ def as_bytes(serializer: Serializer | None) -> Keeper:
 
 def as_copies(serializer: Serializer | None = None) -> Keeper:
     """Copy each message, because interceptors expect messages and not bytes."""
-    return Keeper(
-        copy.deepcopy, (lambda message: len(serializer(message))) if serializer else _size, direct=False
-    )
+    return Keeper(_copy, (lambda message: len(serializer(message))) if serializer else _size, direct=False)
+
+
+def is_proto_plus(serializer: Serializer | None) -> bool:
+    return type(getattr(serializer, "__self__", None)).__module__ == "proto.message"
 
 
 def _require_bytes(request: object) -> bytes:
     if not isinstance(request, bytes):
         raise TypeError(f"a method without a request_serializer takes bytes, not {type(request).__name__}")
     return request
+
+
+def _copy(message: Any) -> Any:
+    return message if type(message) is bytes else copy.deepcopy(message)
 
 
 def _size(message: Any) -> int:

@@ -3,63 +3,64 @@
 import asyncio
 from collections.abc import AsyncIterable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from grpc.aio import AioRpcError, InternalError
 
 from anew.grpc.client.messages import Keeper
+from anew.grpc.client.progress import Progress
 
-if TYPE_CHECKING:
-    from anew.grpc.client.call import LogicalCall
-
-# What writing raises when the attempt has ended.
+# What writing raises when the RPC has ended.
 _ENDED = (AioRpcError, InternalError, asyncio.InvalidStateError)
 
 
 class Requests:
-    """The writer sends straight to the live attempt, so gRPC's flow control holds it back.
+    """The writer sends straight to the live RPC, so gRPC's flow control holds it back.
 
-    While there is no live attempt, or one is being replayed to, the writer waits.
+    While there is no live RPC, or one is being replayed to, the writer waits.
     """
 
-    def __init__(self, call: "LogicalCall", keeper: Keeper, limit: int) -> None:
-        self._call = call
+    def __init__(self, progress: Progress, keeper: Keeper, limit: int) -> None:
+        self._progress = progress
         self._keeper = keeper
         self._room = limit
-        self.log: list[Any] | None = []  # None once the call has committed.
-        self.sink: Any = None  # The live attempt, once it has caught up with the log.
+        self._log: list[Any] | None = []  # None once the call has committed.
+        self._sink: Any = None  # The live RPC, once it has caught up with the log.
         self.closed = False
+        progress.at_commit(self._drop_log)
 
     async def write(self, request: Any) -> bool:
         """Send one request. False if the call ended instead."""
-        if self.log is not None or self._keeper.direct:
+        if self._log is not None or self._keeper.direct:
             request = self._keeper.freeze(request)
-        if self.sink is None and not await self._next_sink(None):
+        if self._sink is None and not await self._next_sink(None):
             return False
-        sink = self.sink
-        if self.log is not None:
-            self.log.append(request)
+        sink = self._sink
+        if self._log is not None:
+            self._log.append(request)
             self._room -= self._keeper.size(request) or 1  # Empty messages take memory too.
         try:
             await sink.write(request)
-        except (*_ENDED, asyncio.CancelledError) as error:
-            _raise_if_ours(error)
+        except _ENDED:
+            pass
+        except asyncio.CancelledError:
+            # grpcio also raises this at a writer whose RPC we have cancelled.
+            if self._sink is sink or ((task := asyncio.current_task()) and task.cancelling()):
+                raise
         else:
-            if self._room < 0 and self.log is not None and self.sink is sink:
-                self._call.commit()
+            if self._room < 0 and self._log is not None and self._sink is sink:
+                self._progress.commit()
             return True
         return await self._next_sink(sink)  # The next attempt gets the request from the log.
 
     async def close(self) -> None:
         """End the stream."""
         self.closed = True
-        if self.sink is None:
+        if self._sink is None:
             await self._next_sink(None)
         else:
-            try:
-                await self.sink.done_writing()
-            except _ENDED:
-                return
+            with suppress(*_ENDED):
+                await self._sink.done_writing()
 
     async def pump(self, source: Iterable[Any] | AsyncIterable[Any]) -> None:
         """Write the caller's iterator. It runs in one task of its own, which no attempt can cancel."""
@@ -74,26 +75,27 @@ class Requests:
         await self.close()
 
     async def replay(self, sink: Any) -> None:
-        """Bring a new attempt up to date, and hand it to the writer."""
+        """Bring a new RPC up to date, and hand it to the writer."""
         with suppress(*_ENDED):
-            log = self.log or ()  # A commit drops the log, but this attempt still needs all of it.
-            # A write that grpcio accepts before this never ends if the attempt is cancelled.
+            log = self._log or ()  # A commit drops the log, but this RPC still needs all of it.
+            # A write that grpcio accepts before this never ends if the RPC is cancelled.
             await sink.wait_for_connection()
             for request in log:
                 await sink.write(request)
             if self.closed:
                 await sink.done_writing()
-            self.sink = sink
+            self._sink = sink
             if self._room < 0:
-                self._call.commit()
-            self._call.changed()
+                self._progress.commit()
+            self._progress.wake()
+
+    def detach(self) -> None:
+        """The live RPC is over."""
+        self._sink = None
+
+    def _drop_log(self) -> None:
+        self._log = None
 
     async def _next_sink(self, old: object) -> bool:
-        await self._call.until(lambda: self.sink is not None and self.sink is not old)
-        return self._call.status is None
-
-
-def _raise_if_ours(error: BaseException) -> None:
-    """grpcio also raises CancelledError at a writer whose attempt was cancelled, from the failed write."""
-    if isinstance(error, asyncio.CancelledError) and not isinstance(error.__context__, InternalError):
-        raise error
+        await self._progress.until(lambda: self._sink is not None and self._sink is not old)
+        return self._progress.status is None

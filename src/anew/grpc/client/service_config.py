@@ -52,9 +52,8 @@ def parse(config: ServiceConfig) -> tuple[dict[str, MethodConfig], Throttle | No
             if method and not service:
                 name["service"].fail("is required where there is a method")
             key = f"/{service}/{method}" if service else ""
-            if key in entries:
-                name.fail("repeats an earlier name")
-            entries[key] = parsed
+            if entries.setdefault(key, parsed) is not parsed:
+                name.fail("repeats a name of an earlier entry")
     if throttling := root["retryThrottling"]:
         return entries, Throttle(throttling["maxTokens"].number(most=1000), throttling["tokenRatio"].number())
     return entries, None
@@ -73,15 +72,17 @@ def _method_config(entry: "_Node") -> MethodConfig:
 
 
 def _retry_policy(node: "_Node") -> Policy:
+    codes = node["retryableStatusCodes"]
+    if not codes:
+        codes.expected("a list of status codes")
+    if not codes.items():  # Google's own configs say "no retries" in this way.
+        return retrying(on=never, attempts=1)
     attempts = _attempts(node)
     first, longest = (
         node["initialBackoff"].duration(positive=True),
         node["maxBackoff"].duration(positive=True),
     )
     waits = list(accumulate([node["backoffMultiplier"].number()] * attempts, mul, initial=first))
-    codes = node["retryableStatusCodes"]
-    if not codes.items():
-        codes.expected("a list of one or more status codes")
     return retrying(
         on=_matching(codes), attempts=attempts, wait=partial(backoff.constant, waits), max_wait=longest
     )
@@ -96,6 +97,8 @@ def _hedging_policy(node: "_Node") -> Policy:
 
 def _attempts(policy: "_Node") -> int:
     node = policy["maxAttempts"]
+    if not node:
+        return _MOST_ATTEMPTS
     wanted = "a whole number above 1"
     attempts = node.number(wanted=wanted)
     if attempts < 2 or attempts % 1:

@@ -2,19 +2,18 @@
 
 import asyncio
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from typing import Any, Self
 
 import grpc
 from grpc.aio import EOF, AioRpcError, Metadata, UsageError
 
-from anew.grpc.client.attempt import snapshot
-from anew.grpc.client.call import FIRST_TRY_OK, LogicalCall
+from anew import quirks
+from anew.grpc.client.logical import FIRST_TRY_OK, LogicalCall
 
 _MIXED_STYLES = "The iterator and read/write APIs may not be mixed on a single RPC."
 
 
-class _View:
+class _View(quirks.ForeignCall):
     def __init__(self, call: LogicalCall) -> None:
         self._call = call
 
@@ -38,13 +37,13 @@ class _View:
         if self.done():
             callback(self)
         else:
-            self._call.callbacks += (lambda: callback(self),)
+            self._call.at_end(lambda: callback(self))
 
     async def _final(self) -> AioRpcError:
         call = self._call
         await call.until()
         assert call.status is not None
-        return snapshot(call.native) if call.status is FIRST_TRY_OK else call.status
+        return quirks.snapshot(call.first) if call.status is FIRST_TRY_OK else call.status
 
     async def code(self) -> grpc.StatusCode:
         return (await self._final()).code()
@@ -60,11 +59,11 @@ class _View:
 
     async def initial_metadata(self) -> Metadata:
         call = self._call
-        await call.until(lambda: call.headers is not None or call.attempt)
+        await call.until(lambda: call.headers is not None or call.answer)
         if call.headers is not None:
             return Metadata(*call.headers)
-        if call.attempt:
-            return Metadata(*await call.attempt.call.initial_metadata() or ())
+        if call.answer:
+            return Metadata(*await call.answer.native.initial_metadata() or ())
         return Metadata(*(await self._final()).initial_metadata() or ())
 
     async def wait_for_connection(self) -> None:
@@ -76,24 +75,16 @@ class _UnaryResponse(_View):
     def __await__(self) -> Generator[Any, None, Any]:
         call = self._call
         try:
-            if call.driver is None and call.error is None:
-                call.awaited = True
-                try:
-                    response = yield from call.native.__await__()
-                except Exception:
-                    pass  # The driver gets the same error, and decides.
-                else:
-                    if call.driver is None and call.error is None:
-                        if call.status is None:
-                            call.first_try_succeeded()
-                        return response
-            yield from call.until().__await__()
+            while call.status is None:
+                yield from call.change()
         except asyncio.CancelledError as cancellation:
             call.interrupt(cancellation)
             raise
+        if call.status is FIRST_TRY_OK:
+            return (yield from call.first.__await__())
         call.raise_error()
-        assert call.attempt
-        return call.attempt.held[0] if call.attempt.held else None
+        assert call.answer
+        return call.answer.response()
 
 
 class _StreamResponse(_View):
@@ -106,31 +97,19 @@ class _StreamResponse(_View):
     async def __anext__(self) -> Any:
         call = self._call
         try:
-            if call.attempt is None:
-                await call.until(lambda: call.attempt)
-            attempt = call.attempt
-            if attempt is not None and not attempt.held:
-                # Responses that came before the server's status are delivered before it.
-                if attempt.stream is not None and (call.error is None or call.error is call.status):
-                    attempt.reading = True
-                    try:
-                        return await attempt.stream.__anext__()
-                    except (StopAsyncIteration, AioRpcError):  # The driver has the real status.
-                        attempt.stream = None
-                    except asyncio.CancelledError:
-                        # If the request iterator fails, we cancel the attempt under this reader.
-                        task = asyncio.current_task()
-                        ours = isinstance(call.error, Exception) and task and not task.cancelling()
-                        if not (ours or attempt.cancelled_itself()):
-                            raise
-                    finally:
-                        attempt.reading = False
-                await call.until()
+            if call.answer is None:
+                await call.until(lambda: call.answer)
+            # Responses that came before the server's status are delivered before it.
+            readable = call.error is None or call.error is call.status
+            if call.answer and readable and (response := await call.answer.read()) is not EOF:
+                return response
+            await call.until()
         except asyncio.CancelledError as cancellation:
             call.interrupt(cancellation)
             raise
-        if attempt is not None and attempt.held and not isinstance(call.error, asyncio.CancelledError):
-            return attempt.held.popleft()
+        cancelled = isinstance(call.error, asyncio.CancelledError)
+        if call.answer and not cancelled and (response := call.answer.take_held()) is not EOF:
+            return response
         call.raise_error()
         raise StopAsyncIteration
 
@@ -149,20 +128,20 @@ class _StreamResponse(_View):
 
     def __del__(self) -> None:
         # The reader left in mid-stream, as with `break`. Nobody can read or cancel the rest.
-        if self._iterated is not None and (driver := self._call.driver) and not driver.done():
-            with suppress(RuntimeError):  # The event loop has closed.
-                driver.get_loop().call_soon_threadsafe(self._call.cancel)
+        if self._iterated is not None:
+            self._call.abandon()
 
 
-class _StreamRequest(_View):
-    @property
-    def _done_writing_flag(self) -> bool:
-        """grpcio reads this from the call that an interceptor returns."""
-        return self._call.requests is not None and self._call.requests.closed
+class _StreamRequest(_View, quirks.ForeignWriter):
+    def __init__(self, call: LogicalCall, end_is_queued: Callable[[], bool] = bool) -> None:
+        self._call, self._end_is_queued = call, end_is_queued
+
+    def _has_stopped_writing(self) -> bool:
+        return bool(self._call.requests and self._call.requests.closed) or self._end_is_queued()
 
     async def write(self, request: Any) -> None:
         call, requests = self._call, self._call.requests
-        if requests is None or call.pump is not None:
+        if requests is None or call.is_pumped:
             raise UsageError(_MIXED_STYLES)
         if call.status is not None:
             raise asyncio.InvalidStateError("RPC already finished.")
@@ -178,7 +157,7 @@ class _StreamRequest(_View):
 
     async def done_writing(self) -> None:
         call, requests = self._call, self._call.requests
-        if requests is None or call.pump is not None:
+        if requests is None or call.is_pumped:
             raise UsageError(_MIXED_STYLES)
         try:
             if call.status is None and not requests.closed:
@@ -202,3 +181,6 @@ class StreamUnaryCall(_StreamRequest, _UnaryResponse, grpc.aio.StreamUnaryCall):
 
 class StreamStreamCall(_StreamRequest, _StreamResponse, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
     pass
+
+
+quirks.pass_as_response_iterator(StreamStreamCall)

@@ -5,18 +5,22 @@ from anew.retry.gates.gate import Admission, Call, Outcome
 
 
 class Throttle(Budget):
-    """Failures take tokens, and retries stop at half the maximum."""
+    """Failures take tokens, and retries stop at half the maximum. All methods of a channel share it."""
+
+    __slots__ = ("_maximum", "_ratio", "_tokens")
 
     def __init__(self, max_tokens: float, token_ratio: float) -> None:
-        self.listening = True
+        super().__init__()
         # In thousandths, as the gRFC asks, so that sums are exact.
         self._tokens = self._maximum = round(max_tokens * 1000)
         self._ratio = int(round(token_ratio * 1000, 6))
 
+    def credit(self) -> None:
+        """An RPC has ended OK. A gate hears of success at a stream's first response, which is too early."""
+        self._tokens = min(self._maximum, self._tokens + self._ratio)
+
     def hear(self, call: Call, outcome: Outcome) -> None:
-        if outcome is Outcome.SUCCESS:
-            self._tokens = min(self._maximum, self._tokens + self._ratio)
-        elif outcome in (Outcome.FAILURE, Outcome.OVERLOAD):
+        if outcome in (Outcome.FAILURE, Outcome.OVERLOAD):
             self._tokens = max(0, self._tokens - 1000)
 
     def admit(self, call: Call, after: Outcome, due: float) -> Admission:

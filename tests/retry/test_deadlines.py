@@ -1,6 +1,9 @@
 import asyncio
 import contextlib
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import anyio
 import pytest
@@ -129,3 +132,20 @@ async def test_many_timeouts_of_any_length_each_ring_on_time():
 
     times = [[10 ** rng.uniform(-3, 2) for _ in range(3)] for _ in range(500)]
     assert await asyncio.gather(*(lateness(*three) for three in times)) == pytest.approx([0] * 500, abs=1e-6)
+
+
+@FORMS
+async def test_a_wait_that_ends_late_gives_the_last_error(form):
+    def stall(event):
+        asyncio.get_running_loop().call_soon(time.sleep, 0.06)
+
+    with pytest.raises(RetryableError):
+        await form(retrying(timeout=0.05, wait=0.001, hooks=stall), Flaky())
+
+
+@on_both
+async def test_a_worker_thread_can_read_the_deadline():
+    async with retrying(timeout=5):
+        left = copy_context()
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(left.run, time_left).result() == 5

@@ -191,3 +191,14 @@ async def test_hedging_works_in_the_clean_up_of_a_cancelled_task():
     with pytest.raises(asyncio.CancelledError):
         await asyncio.sleep(1)
     assert await POLICY.call(Flaky(2)) == "ok"
+
+
+@on_asyncio
+async def test_no_attempt_starts_once_the_caller_is_cancelled():
+    script = Script((1, "lost"))
+    task = asyncio.create_task(POLICY.call(script))
+    await asyncio.sleep(0)
+    task.cancel()
+    started = list(script.started)
+    await asyncio.wait([task])
+    assert task.cancelled() and script.started == started

@@ -1,5 +1,6 @@
 """Input that may be half spent is not sent again."""
 
+import collections
 import dataclasses
 import inspect
 import io
@@ -16,7 +17,7 @@ import httpx
 import pytest
 
 from anew import RetryableError, retrying
-from anew.retry.inputs import any_one_shot
+from anew.retry.inputs import holds_one_shot
 from tests.support.flaky import Flaky, note
 from tests.support.virtual import on_asyncio, on_both
 
@@ -32,9 +33,14 @@ class Job:
     body: object
 
 
+Part = collections.namedtuple("Part", "body")
+
+
 async def in_a_block(policy, send, data):
     async for attempt in policy:
         async with attempt:
+            if data is None:
+                data = io.BytesIO()
             await send(
                 "a line of its own",
                 data,
@@ -49,7 +55,9 @@ WAYS = {
     "files": lambda policy, send, data: policy.call(send, files={"f": ("a.bin", data)}),
     "list of files": lambda policy, send, data: policy.call(send, files=[("f", ("a.bin", data))]),
     "beside JSON": lambda policy, send, data: policy.call(send, [{"a": [1]}] * 10**5, [("f", (1, data))]),
-    "dataclass": lambda policy, send, data: policy.call(send, Job(data)),
+    "beside rows": lambda policy, send, data: policy.call(send, [{}] * 999, files={"f": ("a.bin", data)}),
+    "slot": lambda policy, send, data: policy.call(lambda job=Job(data): send(job.body)),
+    "named tuple": lambda policy, send, data: policy.call(lambda part=Part(data): send(part.body)),
     "lambda": lambda policy, send, data: policy.call(lambda: send(data)),
     "lambda default": lambda policy, send, data: policy.call(lambda it=data: send(it)),
     "lambda global": lambda policy, send, data: policy.call(eval("lambda: send(data)", locals())),
@@ -89,6 +97,26 @@ async def test_other_input_is_sent_again(data, way):
     flaky = Flaky(2)
     await WAYS[way](retrying(), flaky, data)
     assert flaky.calls == 3
+
+
+def any_one_shot(values):
+    return any(map(holds_one_shot, values))
+
+
+def test_a_dataclass_is_searched_for_files_alone_and_runs_no_loader():
+    @dataclasses.dataclass(init=False)
+    class Row:
+        body: object = property(lambda self: loaded.append(1))
+
+    loaded = []
+    assert holds_one_shot(Job(io.BytesIO())) and not any_one_shot([Job(iter([1])), Row()]) and not loaded
+
+
+def test_logs_and_callbacks_are_not_input(tmp_path):
+    ids = iter(range(9))
+    with open(tmp_path / "log", "w") as log, open(tmp_path / "download", "wb") as download:
+        assert not any_one_shot([sys.stderr, {"log": log}, lambda: print(file=log), lambda done: next(ids)])
+        assert holds_one_shot(log) and holds_one_shot({"to": download})
 
 
 def test_request_objects_are_looked_through():
@@ -137,7 +165,7 @@ async def test_what_is_meant_to_advance_is_left_alone():
         return await flaky(next(tokens))
 
     assert await closes_over() == "ok"
-    for call in (lambda: flaky(log.write("x")), partial(flaky, Job({"log": sys.__stderr__}))):
+    for call in (lambda: flaky(log.write("x")), partial(flaky, log=sys.stderr)):
         flaky.failures = flaky.calls + 2
         assert await retrying().call(call) == "ok"
     flaky.failures = flaky.calls + 2
@@ -145,7 +173,7 @@ async def test_what_is_meant_to_advance_is_left_alone():
         fresh = io.BytesIO()
         async with attempt:
             with io.BytesIO() as opened:
-                await flaky(next(tokens), fresh, opened, log.write("x"))
+                await flaky(next(tokens), fresh, opened, log.write("x"), print(end="", file=sys.stderr))
     assert attempt.number == 3 and list(tokens)
 
 
@@ -166,3 +194,22 @@ async def test_self_may_be_an_iterator():
             return await flaky()
 
     assert await Pages().__anext__() == "ok"
+
+
+@on_both
+async def test_a_block_is_searched_to_its_end_and_no_further():
+    flaky, file, later = Flaky(1), io.BytesIO(b"data"), io.BytesIO()
+    with pytest.raises(RetryableError):
+        async for attempt in retrying():
+            async with attempt:
+                while True:
+                    await flaky()
+                    if not file.read(2):
+                        break
+    async for attempt in retrying():
+        async with attempt:
+            try:
+                await Flaky(attempt.number < 3)()
+            finally:
+                await anyio.sleep(0)
+    assert attempt.number == 3 and later.read() == b""

@@ -254,3 +254,15 @@ async def test_an_outer_layer_remembers_a_hundred_give_ups():
     with pytest.raises(ExceptionGroup):
         await batch()
     assert flaky.calls == 202 + 100 + 2
+
+
+@on_asyncio
+async def test_a_call_that_had_no_time_to_retry_has_not_used_its_retries():
+    flaky, delays = Flaky(2), [0.95, 0]
+
+    @retrying(attempts=2, attempt_timeout=1)
+    async def job():
+        await asyncio.sleep(delays.pop(0))
+        return await retrying().call(flaky)
+
+    assert await job() == "ok"

@@ -12,8 +12,14 @@ from tests.support.virtual import on_asyncio, on_both
 SECRET = "http://user:password@host/?key=SECRET"
 
 
+def reraises(event):
+    raise LookupError from event.error
+
+
 @pytest.mark.parametrize("error", [RetryableError(SECRET), rpc_error(details=SECRET)])
-@pytest.mark.parametrize("options", [{}, {"hooks": lambda event: 1 / 0}, {"on": lambda error: 1 / 0}])
+@pytest.mark.parametrize(
+    "options", [{}, {"hooks": lambda event: 1 / 0}, {"on": lambda error: 1 / 0}, {"hooks": reraises}]
+)
 @on_both
 async def test_no_text_and_no_argument_is_logged_at_info_or_above(caplog, error, options):
     caplog.set_level("INFO")
@@ -94,3 +100,9 @@ def test_the_last_summary_needs_no_further_event(caplog, monkeypatch):
     monkeypatch.setattr(logs.logger, "filters", [Watcher()])
     asyncio.run(retrying(attempts=None, wait=0).call(Flaky(50)))
     assert written.wait(30)
+
+
+@on_asyncio
+async def test_a_broken_hook_does_not_flood_the_log(caplog):
+    await retrying(attempts=None, wait=0, hooks=lambda event: 1 / 0).call(Flaky(100))
+    assert sum(record.levelname == "ERROR" for record in caplog.records) == 5

@@ -116,3 +116,10 @@ async def test_it_is_for_calls():
     with pytest.raises(ValueError, match="until"):
         async with policy:
             pass
+
+
+@on_asyncio
+async def test_a_servers_delay_does_not_slow_the_polls_after_it():
+    flaky = Flaky(1, RetryableError(retry_after=30))
+    await retrying(until=lambda _: flaky.calls == 4, wait=0.5, jitter=None).call(flaky)
+    assert flaky.waits == [30, 0.5, 1]

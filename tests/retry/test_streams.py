@@ -177,10 +177,12 @@ def transaction(order, log, flaky, **options):
             log.append("commit")
 
     policy, manager = retrying(**options), contextlib.asynccontextmanager
-    return policy(manager(body))() if order == "above" else manager(policy(body))()
+    if order == "above":
+        return policy(manager(body))()
+    return manager(policy(body) if order == "below" else retrying(attempts=1)(policy(body)))()
 
 
-@pytest.mark.parametrize("order", ["above", "below"])
+@pytest.mark.parametrize("order", ["above", "below", "below another"])
 @pytest.mark.parametrize("options", [{}, {"timeout": 2}, {"attempt_timeout": 2}])
 @pytest.mark.parametrize("error", [None, RetryableError(), FileExistsError()])
 @on_both
@@ -218,3 +220,26 @@ async def test_something_that_is_not_a_stream_is_not_opened_again():
     with pytest.raises(TypeError):
         await anext(retrying(on=Exception).stream(lambda last: opened.append(1) or [1]))
     assert opened == [1]
+
+
+@on_both
+async def test_a_manager_that_is_cancelled_just_after_its_entry_is_exited():
+    async def hook(event):
+        await anyio.sleep(100 * (event.kind == "recovered"))
+
+    flaky, log = Flaky(1), []
+
+    @retrying(hooks=hook)
+    @contextlib.asynccontextmanager
+    async def manager():
+        await flaky()
+        try:
+            yield
+        except anyio.get_cancelled_exc_class():
+            log.append("exited")
+            raise
+
+    with anyio.move_on_after(1):
+        async with manager():
+            log.append("body")
+    assert log == ["exited"]

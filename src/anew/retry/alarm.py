@@ -1,11 +1,13 @@
 """Cancelling the current task at a set time."""
 
+import threading
 import weakref
 from asyncio import AbstractEventLoop, CancelledError
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
+from anew.retry import clock
 from anew.retry.cancellation import was_cancelled
 from anew.retry.runtime import Task, current_task
 
@@ -21,15 +23,16 @@ class _TrioAlarm:
 
         self._scope = anyio.move_on_after(seconds)
         self._scope.__enter__()
+        self._due = clock.now() + seconds
 
     @property
     def has_rung(self) -> bool:
-        return self._scope.cancel_called
+        return clock.now() >= self._due  # Only trio's own thread may ask the scope.
 
     def stop(self, error: BaseException | None) -> bool:
         details = (None, None, None) if error is None else (type(error), error, error.__traceback__)
         caught = self._scope.__exit__(*details)
-        return self.has_rung and error is not None and bool(caught or isinstance(error, Exception))
+        return self._scope.cancel_called and bool(caught or isinstance(error, Exception))
 
 
 class _AsyncioAlarm:
@@ -39,7 +42,7 @@ class _AsyncioAlarm:
         self._task, self._cancels = task, task.cancelling()
         self._timer: Any = None
         self.has_rung = False
-        loop, batch = task.get_loop(), _latest_batch()
+        loop, batch = task.get_loop(), _thread.batch()
         when = loop.time() + seconds
         if batch is None or batch.loop is not loop or batch.due > when:
             batch = _Batch(loop, when - seconds / 2)
@@ -73,12 +76,11 @@ class _Batch:
     """
 
     def __init__(self, loop: AbstractEventLoop, due: float) -> None:
-        global _latest_batch
         self.loop: AbstractEventLoop | None = loop
         self.due = due
         self.alarms: dict[_AsyncioAlarm, float] = {}
         loop.call_at(due, self._hand_out, context=Context())  # It must not keep a caller's context alive.
-        _latest_batch = weakref.ref(self)  # Only the timer holds it, so that it goes with its loop.
+        _thread.batch = weakref.ref(self)  # Only the timer holds it, so that it goes with its loop.
 
     def _hand_out(self) -> None:
         self.loop = None
@@ -87,6 +89,10 @@ class _Batch:
         self.alarms.clear()
 
 
-_latest_batch: Callable[[], _Batch | None] = lambda: None  # noqa: E731
+class _Thread(threading.local):
+    batch: Callable[[], _Batch | None] = type(None)  # A weak reference to the thread's latest batch.
+
+
+_thread = _Thread()
 
 Alarm = _TrioAlarm | _AsyncioAlarm

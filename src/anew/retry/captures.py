@@ -7,23 +7,40 @@ import dis
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice, takewhile
+from itertools import takewhile
 from math import inf
 from types import CodeType, FunctionType, TracebackType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _VARIABLES = ("FAST", "DEREF", "CLOSURE", "GLOBAL", "NAME")
+_READING_METHODS = ("read", "iter", "aiter", "chunks")
+_FIELD_TYPES = ("member_descriptor", "_tuplegetter")  # Of a slot, and of a named tuple's field.
 
 
 class Capture(NamedTuple):
-    variable: object
-    used: object  # What the code hands on or reads from: the variable, an attribute of it, or nothing.
+    variable: object  # Its value, or None if the code assigns it, as it would a counter.
+    used: object  # What the code hands on or reads from: the variable, an attribute of it, or None.
+
+
+class _Step(NamedTuple):
+    action: Literal["load", "store", "attribute", "other"]
+    name: str = ""
 
 
 class _Read(NamedTuple):
     name: str
     attributes: tuple[str, ...]
+    assigned: bool
     advanced: bool  # Whether it goes straight into next() or anext().
+
+
+def field(owner: object, name: str, default: object = None) -> object:
+    """An attribute that is simply stored. Not getattr(), which would run a property or an ORM's loader."""
+    state = getattr(owner, "__dict__", {})
+    if name in state:
+        return state[name]
+    is_stored = type(getattr(type(owner), name, None)).__name__ in _FIELD_TYPES
+    return getattr(owner, name, default) if is_stored else default
 
 
 def is_lambda(function: FunctionType) -> bool:
@@ -46,48 +63,65 @@ def of_function(function: FunctionType) -> list[Capture]:
 
 
 def of_block(first_line: int, traceback: TracebackType) -> list[Capture]:
-    """What a block has read from its first line to where it failed. Its own `next(x)` is meant to advance."""
+    """What the block that is now exiting reads, from its first line on. A `next(x)` is meant to advance."""
     frame = traceback.tb_frame
-    _, last_line, _, _ = next(islice(frame.f_code.co_positions(), traceback.tb_lasti // 2, None))
-    names, reads = frame.f_locals, _reads(frame.f_code, first_line, last_line or inf)
+    reads = _reads(frame.f_code, first_line, _last_line(frame.f_code, traceback.tb_lasti, frame.f_lasti))
+    names = frame.f_locals
     return [_resolve(read, names, frame.f_globals) for read in reads if not read.advanced]
 
 
+@lru_cache(maxsize=512)
+def _last_line(code: CodeType, failed_at: int, exiting_at: int) -> int:
+    """The end of an `async with` body, which is the code that its exception handler covers."""
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    handler = max((entry.target for entry in entries if entry.target <= exiting_at), default=None)
+    body = [range(entry.start, entry.end) for entry in entries if entry.target == handler]
+    return max(
+        last or 0
+        for index, (_, last, _, _) in enumerate(code.co_positions())
+        if 2 * index == failed_at or any(2 * index in part for part in body)
+    )
+
+
 def _resolve(read: _Read, names: Mapping[str, object], outer: Mapping[str, object]) -> Capture:
-    variable = used = names[read.name] if read.name in names else outer.get(read.name)
+    used = names[read.name] if read.name in names else outer.get(read.name)
+    variable = None if read.assigned else used
     for attribute in read.attributes:
-        state = getattr(used, "__dict__", {})  # Not getattr() itself, which would run a property.
-        if attribute not in state:
-            return Capture(variable, used if attribute.startswith("read") else None)
-        used = state[attribute]
+        owner, used = used, field(used, attribute, read)
+        if used is read:  # A method or a property.
+            return Capture(variable, owner if attribute.startswith(_READING_METHODS) else None)
     return Capture(variable, used)
 
 
 @lru_cache(maxsize=512)
 def _reads(code: CodeType, first_line: int, last_line: float) -> tuple[_Read, ...]:
-    """The variables that these lines load and do not assign."""
-    steps: list[tuple[str, str]] = []
-    for instruction in dis.get_instructions(code):
-        action, _, kind = instruction.opname.partition("_")
-        if not first_line <= ((instruction.positions and instruction.positions.lineno) or 0) <= last_line:
-            continue
-        if action in ("LOAD", "STORE") and kind.startswith(_VARIABLES):
-            # Since Python 3.13 one instruction can handle two variables, as in STORE_FAST_LOAD_FAST.
-            first, *second = (
-                instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
-            )
-            steps += [(action, first), *(("LOAD" if "LOAD" in kind else "STORE", name) for name in second)]
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            steps.append(("ATTRIBUTE", instruction.argval))
-        elif instruction.opname not in ("PUSH_NULL", "EXTENDED_ARG"):
-            steps.append(("OTHER", ""))
-    assigned = {name for action, name in steps if action == "STORE"}
+    """The variables that these lines load before they have assigned them."""
+    steps = [
+        step
+        for instruction in dis.get_instructions(code)
+        if instruction.positions and first_line <= (instruction.positions.lineno or 0) <= last_line
+        for step in _steps(instruction)
+    ]
+    first_use = {step.name: step.action for step in reversed(steps) if step.action in ("load", "store")}
     return tuple(
         _Read(
-            name,
-            tuple(step[1] for step in takewhile(lambda step: step[0] == "ATTRIBUTE", steps[index + 1 :])),
-            index > 0 and steps[index - 1] in (("LOAD", "next"), ("LOAD", "anext")),
+            step.name,
+            tuple(later.name for later in takewhile(lambda s: s.action == "attribute", steps[index + 1 :])),
+            _Step("store", step.name) in steps,
+            steps[index - 1] in (_Step("load", "next"), _Step("load", "anext")),
         )
-        for index, (action, name) in enumerate(steps)
-        if action == "LOAD" and name not in assigned
+        for index, step in enumerate(steps)
+        if step.action == "load" and first_use[step.name] == "load"
     )
+
+
+def _steps(instruction: dis.Instruction) -> list[_Step]:
+    verb, _, kind = instruction.opname.partition("_")
+    if verb in ("LOAD", "STORE") and kind.startswith(_VARIABLES):
+        # Since Python 3.13 one instruction can handle two variables, as in STORE_FAST_LOAD_FAST.
+        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        loads = verb == "LOAD", "LOAD" in kind
+        return [_Step("load" if load else "store", name) for load, name in zip(loads, names, strict=False)]
+    if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return [_Step("attribute", instruction.argval)]
+    return [] if instruction.opname in ("PUSH_NULL", "EXTENDED_ARG") else [_Step("other")]

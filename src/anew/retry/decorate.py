@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import WRAPPER_UPDATES, partial, update_wrapper
 from math import inf
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
@@ -86,17 +86,17 @@ def _entering(options: Options, function: Any) -> Any:
     """A context manager whose entry is retried. Its body and its exit run once, with no time limit."""
     options.only_for_calls("a context manager", "hedge_after", "until")
 
-    async def enter(*args: Any, **kwargs: Any) -> tuple[AsyncExitStack, Any]:
-        stack = AsyncExitStack()
-        return stack, await stack.enter_async_context(function(*args, **kwargs))
-
-    retried = driver_for_call(options, _dressed_as(function, enter))
+    operation = operation_of(function)
 
     @asynccontextmanager
     async def manager(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        stack, value = await retried(*args, **kwargs)
-        async with stack:
-            yield value
+        async with AsyncExitStack() as stack:
+
+            async def enter(*args: Any, **kwargs: Any) -> Any:
+                return await stack.enter_async_context(function(*args, **kwargs))
+
+            vars(enter)["__wrapped__"] = function
+            yield await calling(Plan(options, operation, enter))(*args, **kwargs)
 
     return manager
 
@@ -107,7 +107,7 @@ def _dressed_as(function: Any, wrapper: Any) -> Any:
     )
 
 
-def _kind_of(function: Any) -> str:
+def _kind_of(function: Any) -> Literal["coroutine", "stream", "manager", "plain", "generator", "unknown"]:
     """What calling `function` gives. The outermost layer that shows it decides."""
     for layer in _layers(function):
         if isinstance(layer, FunctionType):

@@ -37,7 +37,8 @@ def claim(method: str) -> Callable[[], None]:
         if any(n and name == method and by != scope.attempt for (name, by), n in scope.sends().items()):
             raise AlreadySentError(
                 f"{method} was not sent, because another attempt of the retried code around it has sent it. "
-                "End an attempt's tasks with it, as a TaskGroup does, or pass idempotent=True if it is safe"
+                "End an attempt's tasks with it, as a TaskGroup does; start an unrelated task with "
+                "context=contextvars.Context(); or pass idempotent=True if a repeat is safe"
             )
 
     def count(change: int) -> None:

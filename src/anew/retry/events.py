@@ -1,16 +1,12 @@
 """What hooks are told."""
 
-import inspect
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 from typing import Any
-
-from anew.retry import cancellation
-from anew.retry.runtime import current_task
 
 logger = logging.getLogger("anew")
 
@@ -89,26 +85,3 @@ def _set_hook(key: object, hook: Hook | None) -> None:
         else:
             _added[key] = hook
         process_hooks = tuple(_added.values())
-
-
-async def call_hooks(hooks: Iterable[Hook], event: Event, *, can_await: bool) -> None:
-    """Call each hook in turn. One that fails is logged."""
-    task = current_task()
-    cancels = task.cancelling() if task else 0
-    for hook in hooks:
-        try:
-            result = hook(event)
-            if result is not None and inspect.isawaitable(result):
-                if not can_await:
-                    getattr(result, "close", bool)()
-                    raise TypeError("a blocking function cannot await an async hook")
-                await result
-        except Exception as error:
-            log_callback_error(event.operation, "a hook", error)
-            if task and cancellation.was_cancelled(task, cancels, error):
-                await cancellation.restore(error)
-
-
-def log_callback_error(operation: str, callback: str, error: Exception) -> None:
-    error.__suppress_context__ = True  # That is the call's error, whose text may hold secrets.
-    logger.error("%s: %s failed", operation, callback, exc_info=error)

@@ -45,10 +45,11 @@ class Guard(Deadline):
 
     def __enter__(self) -> Self:
         try:
-            if self._plan.blocking and clock.now() >= self.deadline:
-                raise self._timed_out()
-            if self.call is not None:
-                self.call.admit()
+            if self.call is not None or self._plan.blocking:
+                if clock.now() >= self._call_deadline:
+                    raise self._timed_out()
+                if self.call is not None:
+                    self.call.admit()
             return Deadline.__enter__(self)
         except (BreakerOpenError, TimeoutError) as error:
             self.ending, self.call = Ending.NOT_MADE, None

@@ -3,16 +3,18 @@
 import inspect
 import io
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import is_dataclass
+from enum import Enum, auto
 from functools import lru_cache, partial
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 from anew.errors.readers.table import find
 from anew.retry import captures
 
-# The search goes level by level, and stops at these bounds, so that a large JSON argument stays cheap.
+# The search of each argument goes level by level, and stops at these bounds, so that large JSON is cheap.
 _DEPTH = 6
 _MOST_IN_A_CONTAINER = 100
 _MOST_CONTAINERS = 100
@@ -42,57 +44,64 @@ _REQUEST_PARTS = dict.fromkeys(
 )
 
 
+class _Kind(Enum):
+    ONE_SHOT = auto()
+    CONTAINER = auto()
+    OTHER = auto()
+
+
 def has_spent_input(function: Any, args: tuple[object, ...], kwargs: Mapping[str, object]) -> bool:
     """Whether the call has such input. A method's `self` is not input."""
-    if isinstance(function, partial):
+    if type(function) is FunctionType:
+        if captures.is_lambda(function) and has_spent_capture(captures.of_function(function)):
+            return True
+    elif isinstance(function, partial):
         return has_spent_input(function.func, (*function.args, *args), function.keywords | dict(kwargs))
-    if type(function) is FunctionType and captures.is_lambda(function) and any_one_shot([function]):
-        return True
-    if kwargs and any_one_shot(kwargs.values()):
+    if kwargs and any(map(holds_one_shot, kwargs.values())):
         return True
     if _SCALARS.issuperset(map(type, args)):
         return False
-    return any_one_shot(args[1:]) or (any_one_shot(args[:1]) and not _takes_self(function))
+    return any(map(holds_one_shot, args[1:])) or (holds_one_shot(args[0]) and not _takes_self(function))
 
 
-def any_one_shot(values: Iterable[object]) -> bool:
-    level, room = list(values), _MOST_CONTAINERS
-    for depth in range(_DEPTH + 1):
-        below: list[object] = []
-        for value in level:
-            if type(value) in _SCALARS:
-                continue
-            kind = _kind(type(value))
-            if kind == "one-shot" and not (depth and _is_output(value)):
-                return True
-            if kind == "container" and room > 0:
-                room -= 1
-                below += itertools.islice(_contents(value), _MOST_IN_A_CONTAINER)
-        level = below
-        if not level:
-            break
+def has_spent_capture(found: Iterable[captures.Capture]) -> bool:
+    return any(holds_one_shot(capture.used, start=1) for capture in found)
+
+
+def holds_one_shot(value: object, start: int = 0) -> bool:
+    """`start` is how deep `value` itself lies, where 0 is an argument."""
+    level, room = [value], _MOST_CONTAINERS
+    try:
+        for depth in range(start, _DEPTH + 1):
+            below: list[object] = []
+            for item in level:
+                kind = None if type(item) in _SCALARS else _kind(type(item))
+                if kind is _Kind.ONE_SHOT and not _is_log(item, depth):
+                    return True
+                if kind is _Kind.CONTAINER and room > 0:
+                    room -= 1
+                    below += itertools.islice(_contents(item), _MOST_IN_A_CONTAINER)
+            if not (level := below):
+                break
+    except Exception:  # Another thread has changed a container, say. That must not replace the call's error.
+        pass
     return False
 
 
-def _find_kind(kind: type) -> str:
-    if issubclass(kind, (dict, *_COLLECTIONS, SimpleNamespace, partial, FunctionType)):
-        return "container"
-    if find(_REQUEST_PARTS, kind):
-        return "container"
+def _find_kind(kind: type) -> _Kind:
+    if issubclass(kind, (dict, *_COLLECTIONS, partial, FunctionType)) or find(_REQUEST_PARTS, kind):
+        return _Kind.CONTAINER
     # A class or a mock is callable, and a mock claims every method.
     if issubclass(kind, _MEANT_TO_ADVANCE) or any("__call__" in vars(base) for base in kind.__mro__):
-        return "other"
-    if hasattr(kind, "__next__") or hasattr(kind, "__anext__"):
-        return "one-shot"
-    # Files that only wrap an iterator: anyio's, tempfile's, and the body of a request or a response.
-    if hasattr(kind, "read") and (hasattr(kind, "seek") or hasattr(kind, "readline")):
-        return "one-shot"
-    if kind.__module__ == "tempfile" and hasattr(kind, "__iter__"):
-        return "one-shot"
-    return "container" if is_dataclass(kind) else "other"
+        return _Kind.OTHER
+    if hasattr(kind, "__next__") or hasattr(kind, "__anext__") or _is_file(kind):
+        return _Kind.ONE_SHOT
+    if hasattr(kind, "read") and hasattr(kind, "readline"):  # The body of a request or a response.
+        return _Kind.ONE_SHOT
+    return _Kind.CONTAINER if is_dataclass(kind) else _Kind.OTHER
 
 
-_kind: Callable[[type], str] = lru_cache(maxsize=1024)(_find_kind)
+_kind: Callable[[type], _Kind] = lru_cache(maxsize=1024)(_find_kind)
 
 
 def _contents(value: Any) -> Iterable[object]:
@@ -102,16 +111,26 @@ def _contents(value: Any) -> Iterable[object]:
         return value
     if isinstance(value, partial):
         return value.func, *value.args, *value.keywords.values()
-    if isinstance(value, FunctionType):  # What a `def` closes over is its own affair.
-        return [capture.used for capture in captures.of_function(value)] if captures.is_lambda(value) else ()
-    if is_dataclass(value):
-        return [getattr(value, name, None) for name in value.__dataclass_fields__]
+    if isinstance(value, FunctionType):  # What a `def` or a callback closes over is its own affair.
+        is_call = captures.is_lambda(value) and value.__code__.co_argcount == len(value.__defaults__ or ())
+        return [capture.used for capture in captures.of_function(value)] if is_call else ()
+    if is_dataclass(value):  # Its cursors and generators are more likely a program's context than input.
+        fields = (captures.field(value, name) for name in value.__dataclass_fields__)
+        return [field for field in fields if _is_file(type(field))]
     return getattr(value, "__dict__", {}).values()
 
 
-def _is_output(value: object) -> bool:
-    """Whether this is a log in a settings object, say, and not something that is sent."""
-    return isinstance(value, io.IOBase) and not value.closed and not value.readable()
+def _is_file(kind: type) -> bool:
+    """tempfile's wrapper has a file's methods only on its instances."""
+    is_temporary = kind.__module__ == "tempfile" and hasattr(kind, "__iter__")
+    return is_temporary or (hasattr(kind, "read") and hasattr(kind, "seek"))
+
+
+def _is_log(value: object, depth: int) -> bool:
+    """A file that is passed as an argument of its own is more likely the call's half-written output."""
+    if value is sys.stdout or value is sys.stderr:
+        return True
+    return depth > 0 and isinstance(value, io.TextIOBase) and not value.closed and not value.readable()
 
 
 def _takes_self(function: Any) -> bool:

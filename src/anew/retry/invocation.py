@@ -58,7 +58,7 @@ class Invocation:
         if function is not None:
             spent = inputs.has_spent_input(function, self.args, self.kwargs)
         else:
-            spent = inputs.any_one_shot(capture.used for capture in failure.captures)
+            spent = inputs.has_spent_capture(failure.captures)
         return Reason.SPENT_INPUT if spent else None
 
     async def is_cancelled(self, error: Exception) -> bool:

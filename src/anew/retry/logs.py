@@ -6,7 +6,7 @@ An error's text may hold a password, so at INFO and above an error is its type a
 import atexit
 import threading
 from collections import Counter
-from logging import DEBUG, INFO, WARNING
+from logging import DEBUG, ERROR, INFO, WARNING
 
 from anew.errors.sources import code_of, status_of
 from anew.retry import clock
@@ -22,6 +22,7 @@ _SORTS = {
     "give-ups": (WARNING, "gave up after attempt {attempt} ({reason}): {error}"),
     "recoveries": (INFO, "recovered on attempt {attempt} after {elapsed:.3f} s"),
     "hedges": (INFO, "attempt {attempt} is slow; starting another beside it"),
+    "failed callbacks": (ERROR, ""),
     "polls": (DEBUG, "not ready after attempt {attempt} ({reason})"),
 }
 
@@ -69,11 +70,19 @@ def log(event: Event, *, polling: bool) -> None:
     else:
         sort = "give-ups" if event.kind is EventKind.GAVE_UP else "recoveries"
     level, error = _SORTS[sort][0], event.error
-    shown = level > DEBUG and logger.isEnabledFor(level) and _is_among_first(event, sort)
+    shown = level > DEBUG and logger.isEnabledFor(level) and _is_among_first(event.operation, sort, error)
     if shown:
         _write(level, event, sort, None if error is None else label(error))
     if logger.isEnabledFor(DEBUG) and not (shown and error is None):
         _write(DEBUG, event, sort, None if error is None else describe(error))
+
+
+def log_callback_error(operation: str, callback: str, error: Exception) -> None:
+    """The call's own error, whose text may hold secrets, can be behind this one and is left out."""
+    if _is_among_first(operation, "failed callbacks", None):
+        error.__suppress_context__ = True
+        details = error if error.__cause__ is None else None
+        logger.error("%s: %s failed with %s", operation, callback, label(error), exc_info=details)
 
 
 @atexit.register
@@ -100,24 +109,22 @@ def _write(level: int, event: Event, sort: str, error: str | None) -> None:
     logger.log(level, "%s: %s", event.operation, _SORTS[sort][1].format_map(fields), extra=extra)
 
 
-def _is_among_first(event: Event, sort: str) -> bool:
+def _is_among_first(operation: str, sort: str, error: Exception | None) -> bool:
     global _timer
     now = clock.now()
-    period = _periods.get(event.operation)
+    period = _periods.get(operation)
     if period is not None and not 0 <= now - period.began < _PERIOD:
-        _end_period(event.operation, now)
+        _end_period(operation, now)
     elif period is None and len(_periods) >= _MOST_OPERATIONS:
         start_afresh()
     with _lock:
-        period = _periods.get(event.operation) or _periods.setdefault(
-            event.operation, _Period(now, Counter())
-        )
+        period = _periods.get(operation) or _periods.setdefault(operation, _Period(now, Counter()))
         if period.shown[sort] < _FEW:
             period.shown[sort] += 1
             return True
         period.left_out[sort] += 1
-        if event.error is not None:
-            period.last_error = label(event.error)
+        if error is not None:
+            period.last_error = label(error)
         # The last summary of a burst has no later event to write it, and its event loop may be gone.
         if _timer is None or not _timer.is_alive():
             _timer = threading.Timer(_PERIOD, _end_periods)

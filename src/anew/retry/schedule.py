@@ -62,18 +62,21 @@ class Schedule:
         cap = self._cap
         if cap is None:
             cap = self._cap = wait if wait > _DEFAULT_CAP else _DEFAULT_CAP
-        wait = wait if wait < cap else cap
+        self._last = wait = wait if wait < cap else cap
         if self._floor:
             limit = max(self._floor, _DEFAULT_CAP) if self._max_wait is None else self._max_wait
             self._floor = min(2 * self._floor, limit)
             wait = max(wait, self._floor)
-        self._last = wait
         if self._jitter is None or not wait:
             return wait
         jittered = self._jitter(wait)
         if self._jitter is not twenty_percent:
             jittered = _seconds(jittered)
         return max(jittered, min(shortest, wait)) if shortest else jittered
+
+    def forget_hints(self) -> None:
+        """The server has answered, so its earlier delay no longer lengthens the waits."""
+        self._floor = 0.0
 
     def span(self, count: float) -> float:
         """About how long the next `count` waits will take, if they double."""

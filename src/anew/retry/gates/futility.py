@@ -4,7 +4,7 @@ from math import inf
 
 from anew.retry.gates.gate import Call
 
-_PROOF = 20  # So many calls in a row must use all their attempts, with no answer in between.
+_PROOF = 16  # So many calls in a row must use all their attempts, with no answer in between.
 _PROBE_EVERY = 10.0
 _STALE_AFTER = 10.0  # Proof lapses when no call has added to it for so many seconds.
 

@@ -17,7 +17,7 @@ from anew import (
     make_coordination_error,
     retrying,
 )
-from anew.grpc import server_interceptor, wrap_channel
+from anew.grpc import Once, server_interceptor, wrap_channel
 from anew.testing import Fault, inject_faults
 
 
@@ -33,11 +33,21 @@ async def barrier(request: bytes, context: Any) -> bytes:
     raise StatusError(make_coordination_error(Status("UNAVAILABLE", "a peer has died"), "worker", 7))
 
 
+charges: list[bytes] = []
+
+
+async def charge(request: bytes, context: Any) -> bytes:
+    charges.append(request)
+    return b"paid"
+
+
 HANDLERS: dict[str, Any] = {
     "Greet": grpc.unary_unary_rpc_method_handler(greet),
     "Join": grpc.stream_unary_rpc_method_handler(join),
     "Barrier": grpc.unary_unary_rpc_method_handler(barrier),
+    "Charge": grpc.unary_unary_rpc_method_handler(charge),
 }
+CHARGE = "/demo.Flaky/Charge"
 
 # What the server does, the method, its script, the call, and what the call must give with anew.
 SCENES: list[tuple[str, str, list[Fault], Callable[[Any, str], Awaitable[bytes]], str]] = [
@@ -78,25 +88,43 @@ async def outcome(call: Awaitable[bytes]) -> str:
         return error.code().name + (f" from {origin.job} {origin.task}" if origin else "")
 
 
+async def lose_a_response(faults: Any, plain: grpc.aio.Channel, wrapped: grpc.aio.Channel) -> int:
+    """Returns how often the once-only call charged the card."""
+    print("\nThe server charges a card, and its response is lost.")
+    retry = retrying(hooks=narrate)
+    # A once-only call begins with an RPC that only learns of the server's store, so that one passes.
+    for label, channel, policy, passing in (
+        ("a plain retry", plain, retry, 0),
+        ("once-only", wrapped, None, 1),
+    ):
+        faults.script(CHARGE, [None] * passing + [Fault("UNAVAILABLE", after=1)])
+        charges.clear()
+        pay = channel.unary_unary(CHARGE)
+        result = await outcome(policy.call(pay, b"9 EUR") if policy else pay(b"9 EUR"))
+        print(f"  {label + ':':15}{result}  [charges: {len(charges)}]")
+    return len(charges)
+
+
 async def main() -> int:
     logging.getLogger("anew").setLevel(logging.ERROR)
     faults = inject_faults()
-    server = grpc.aio.server(interceptors=[faults, server_interceptor()])
+    server = grpc.aio.server(interceptors=[faults, server_interceptor(once=Once([CHARGE], caller=None))])
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("demo.Flaky", HANDLERS)])
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
     print(f"A flaky gRPC server is listening on {address}.")
     wrong = 0
     plain = grpc.aio.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
-    async with wrap_channel(plain, retrying(hooks=narrate)) as wrapped:
+    async with wrap_channel(plain, retrying(hooks=narrate), once=[CHARGE]) as wrapped:
         for story, method, script, call, expected in SCENES:
             print(f"\n{story}")
             for label, channel in (("without anew", plain), ("with anew", wrapped)):
                 faults.script(method, script)
                 faults.calls.clear()
                 result = await outcome(call(channel, method))
-                print(f"  {label + ':':14}{result}  [RPCs: {faults.calls[method]}]")
+                print(f"  {label + ':':15}{result}  [RPCs: {faults.calls[method]}]")
             wrong += result != expected
+        wrong += await lose_a_response(faults, plain, wrapped) != 1
     await server.stop(1)
     return wrong
 

@@ -11,7 +11,7 @@ class Proxy:
         self.targets = list(targets)
         self.loses_replies = False  # A reply cuts its connection instead of arriving.
         self.held = None  # While this is a list, requests go into it and no further.
-        self._turn = 0
+        self._turn = -1
         self._writers, self._tasks = set(), set()
 
     async def __aenter__(self):

@@ -75,11 +75,12 @@ class Replica:
 
 
 class Cluster:
-    """Two replicas on one Redis, or one on memory. A proxy is before the replicas, and another before Redis."""
+    """Two replicas on one Redis, or one on memory. Proxies stand before the replicas and Redis."""
 
     async def build(self, stack, on_redis):
         self.stack, url = stack, ""
-        self.effects = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
+        self.effects = Path(stack.enter_context(tempfile.TemporaryDirectory()), "effects")
+        self.effects.touch()
         if on_redis:
             self.redis = stack.enter_context(Redis("--repl-diskless-sync-delay", "0"))
             self.to_redis = await stack.enter_async_context(Proxy(self.redis.port))

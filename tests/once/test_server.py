@@ -8,7 +8,7 @@ from uuid import UUID
 
 import grpc
 import pytest
-from google.protobuf.struct_pb2 import Struct
+from google.protobuf.struct_pb2 import Struct, Value
 from grpc import StatusCode
 
 import anew
@@ -135,7 +135,7 @@ async def test_the_order_of_a_map_does_not_make_another_request():
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("x.Y", handlers)])
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
-    entries = [Struct(fields={name: {"bool_value": True}}).SerializeToString() for name in "ab"]
+    entries = [Struct(fields={name: Value(bool_value=True)}).SerializeToString() for name in "ab"]
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
         for order in (entries, entries[::-1]):
             assert await channel.unary_unary("/x.Y/Z")(b"".join(order), metadata=key("k")) == b"ok"

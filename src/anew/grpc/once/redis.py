@@ -65,6 +65,9 @@ class RedisStore:
             {"retry": None, "socket_timeout": None, "decode_responses": False},
         )
         self._connection = pool.connection_class(**{**pool.connection_kwargs, **ours})
+        self._client = (
+            client  # Under Sentinel, a connection finds its server through a weak reference to this.
+        )
         self._prefix = prefix.encode()
         self._script = files(__package__).joinpath("redis.lua").read_bytes()
         self._sha = sha1(self._script, usedforsecurity=False).hexdigest()
@@ -111,7 +114,7 @@ class RedisStore:
         while self._queue and not self._sender.done() and clock.now() < limit:
             await asyncio.sleep(_LINGER)
         if self._queue:
-            logger.error("%s, so the last calls will have an unknown outcome", _DOWN)
+            logger.error("%s, and its last writes are lost: those keys are unknown", _DOWN)
         if not self._held:  # Another `Once` may share this store.
             self._sender.cancel()
             await asyncio.wait([self._sender])

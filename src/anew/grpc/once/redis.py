@@ -180,6 +180,8 @@ class RedisStore:
         silence = ceil(self._heartbeat * _BEATS * 1000)
         head = _HEAD.pack(self._owner, self._number, silence, beats, len(self._prefix))
         data = b"".join([head, self._prefix, *[command.data for command in batch]])
+        if not self._connection.is_connected:
+            await self._connection.connect()  # Sending would connect too, but without asking Sentinel where.
         await self._connection.send_command(*script, b"0", data)
         reply: bytes = await self._connection.read_response()
         return reply

@@ -93,7 +93,9 @@ class Keeper:
                     break
                 if state is State.OTHER_STORE:
                     if seen_in in (None, store):
-                        return stale(store, "the call expects another store of once-only records")
+                        return stale(
+                            store, "the call expects another store; replicas must share a RedisStore"
+                        )
                     return _unknown(store, "the store of once-only records changed while the handler ran")
                 record = decode(stored)
                 if record is None:

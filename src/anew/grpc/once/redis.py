@@ -11,12 +11,13 @@ from contextvars import Context
 from functools import cached_property
 from hashlib import sha1
 from importlib.resources import files
-from math import ceil
+from math import ceil, inf
 from typing import Any, NamedTuple
 
 from anew.grpc.once.store import Lookup, State, StoreError
 from anew.retry import checks, clock
 from anew.retry.events import logger
+from anew.retry.scope import Deadline
 
 _STATES = {b"W": State.WON, b"F": State.FOUND, b"A": State.ABANDONED, b"O": State.OTHER_STORE}
 _REFUSALS = {
@@ -155,7 +156,7 @@ class RedisStore:
             batch.append(command)
             size += len(command.data)
         try:
-            async with asyncio.timeout(_PATIENCE):
+            with Deadline(inf, clock.now() + _PATIENCE):
                 try:
                     reply = await self._run(batch, "EVALSHA", self._sha)
                 except Exception:

@@ -132,6 +132,11 @@ class Cluster:
             await asyncio.sleep(0.01)
         return calls
 
+    def send_all_to(self, replica):
+        """So that the retries of half the calls meet a replica that did not run them."""
+        self.front.targets = [self.replicas[replica].port]
+        self.front.cut()
+
     def judge(self, name, allowed):
         effects = Counter(self.effects.read_text().split())
         endings = Counter(ending for _, ending, _ in self.results)
@@ -188,9 +193,7 @@ async def kill(cluster):
 async def pause(cluster):
     calls, process = await cluster.all_running(0.5), cluster.replicas[0].process
     process.send_signal(signal.SIGSTOP)
-    cluster.front.targets.reverse()
-    cluster.front.targets[1:] = []
-    cluster.front.cut()
+    cluster.send_all_to(-1)
     await asyncio.sleep(8 * HEARTBEAT)
     process.send_signal(signal.SIGCONT)
     await calls
@@ -199,8 +202,7 @@ async def pause(cluster):
 async def redis_restarts_empty(cluster):
     async with cluster.load(0.1):
         await asyncio.to_thread(cluster.redis.stop)
-        cluster.front.targets.reverse()  # So that retries meet the other replica.
-        cluster.front.cut()
+        cluster.send_all_to(1)
         await asyncio.sleep(1)
         await asyncio.to_thread(cluster.redis.start)
 
@@ -211,14 +213,15 @@ async def redis_fails_over(cluster):
     async with redis.asyncio.from_url(standby.url) as client:
         while (await client.info())["master_link_status"] != "up":
             await asyncio.sleep(0.05)
-        async with cluster.load(0.2):
-            link.loses_replies = True  # From here on the standby lags.
-            await asyncio.sleep(0.4)
-            await client.replicaof("NO", "ONE")
-            cluster.to_redis.targets = [standby.port]
-            cluster.to_redis.cut()
-            cluster.front.targets.reverse()
-            cluster.front.cut()
+        await asyncio.gather(*(cluster.call(turn, 0) for turn in range(32)))
+        link.loses_replies = True  # From here on the standby lags.
+        calls = await cluster.all_running(1)
+        await client.replicaof("NO", "ONE")
+        cluster.to_redis.targets = [standby.port]
+        cluster.to_redis.cut()
+        cluster.send_all_to(1)
+        await calls
+        await asyncio.gather(*(cluster.call(turn, 0) for turn in range(32)))
 
 
 async def lost_claim_replies(cluster):

@@ -88,8 +88,8 @@ async def outcome(call: Awaitable[bytes]) -> str:
         return error.code().name + (f" from {origin.job} {origin.task}" if origin else "")
 
 
-async def lose_a_response(faults: Any, plain: grpc.aio.Channel, wrapped: grpc.aio.Channel) -> int:
-    """Returns how often the once-only call charged the card."""
+async def lose_a_response(faults: Any, plain: grpc.aio.Channel, wrapped: grpc.aio.Channel) -> bool:
+    """Returns whether the once-only call succeeded with one charge."""
     print("\nThe server charges a card, and its response is lost.")
     retry = retrying(hooks=narrate)
     # A once-only call begins with an RPC that only learns of the server's store, so that one passes.
@@ -99,10 +99,10 @@ async def lose_a_response(faults: Any, plain: grpc.aio.Channel, wrapped: grpc.ai
     ):
         faults.script(CHARGE, [None] * passing + [Fault("UNAVAILABLE", after=1)])
         charges.clear()
-        pay = channel.unary_unary(CHARGE)
+        pay: Any = channel.unary_unary(CHARGE)
         result = await outcome(policy.call(pay, b"9 EUR") if policy else pay(b"9 EUR"))
         print(f"  {label + ':':15}{result}  [charges: {len(charges)}]")
-    return len(charges)
+    return result == "paid" and len(charges) == 1
 
 
 async def main() -> int:
@@ -124,7 +124,7 @@ async def main() -> int:
                 result = await outcome(call(channel, method))
                 print(f"  {label + ':':15}{result}  [RPCs: {faults.calls[method]}]")
             wrong += result != expected
-        wrong += await lose_a_response(faults, plain, wrapped) != 1
+        wrong += not await lose_a_response(faults, plain, wrapped)
     await server.stop(1)
     return wrong
 

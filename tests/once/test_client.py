@@ -12,6 +12,7 @@ from anew.testing import Fault
 from tests.once.conftest import METHODS, failure, key
 from tests.support.proxy import Proxy
 from tests.support.service import QUICK, Note, Stub, eventually, numbered
+from tests.test_package import python
 
 vias = pytest.mark.parametrize("via", ["wrapper", "interceptors"])
 EAGER = QUICK.replace(on=Exception)
@@ -19,7 +20,7 @@ GET = "/test.Notes/Get"
 
 
 class Loser(grpc.aio.ServerInterceptor):
-    """While `losing`, lets a handler run and then fails its RPC as a cut connection would."""
+    """While `losing`, lets a handler run and then fails its RPC."""
 
     losing = 0
 
@@ -31,7 +32,6 @@ class Loser(grpc.aio.ServerInterceptor):
             response = await getattr(handler, shape)(request, context)
             if self.losing:
                 self.losing -= 1
-                context.set_trailing_metadata(())
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "lost")
             return response
 
@@ -112,7 +112,6 @@ async def test_after_a_timeout_the_key_of_the_error_fetches_the_outcome(own_shop
 async def test_an_attempt_timeout_or_a_hedge_joins_the_running_handler(own_shop):
     server = await own_shop.replica()
     own_shop.gate.clear()
-    await server.stub(once=METHODS).Get(Note(), timeout=0).code()
     hedged = server.stub(policy=QUICK.replace(hedge_after=0.001), once=METHODS).Get(Note())
     await eventually(lambda: own_shop.charges)
     impatient = server.stub(policy=QUICK.replace(attempt_timeout=0.1, attempts=50), once=METHODS).Get(Note())
@@ -184,3 +183,7 @@ async def test_a_handler_that_has_paid_cannot_free_its_key(own_shop, serve):
     for _ in range(2):
         error = await failure(stub.Get(Note(), metadata=key("a")))
         assert error.trailing_metadata()["anew-sent-once"] == "1" and bank.calls == 1
+
+
+def test_the_demo_charges_once():
+    assert "paid  [charges: 1]" in python("-m", "anew")

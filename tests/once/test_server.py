@@ -381,6 +381,8 @@ async def test_methods_are_named_as_users_write_them(own_shop, methods):
     [
         (lambda: Once(["a.B/C"]), "caller"),
         (lambda: Once(["Charge"], caller=None), "package.Service/Method"),
+        (lambda: Once(["/test.Notes/Gte"], caller=None), "did you mean ./test.Notes/Get"),
+        (lambda: Once(["/test.Notes/List"], caller=None), "response stream"),
         (lambda: Once(["a.B/C"], caller="user"), "function of the context"),
         (lambda: Once(["a.B/C"], caller=None, store="redis://localhost"), "RedisStore"),
         (lambda: Once(["a.B/C"], caller=None, keep=0), "keep must be more than zero"),
@@ -394,6 +396,13 @@ async def test_methods_are_named_as_users_write_them(own_shop, methods):
 def test_bad_options_are_refused_by_name(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+async def test_a_mistake_that_only_a_call_can_show_fails_that_call(own_shop):
+    call = (await own_shop.bare(methods=["/test.notes/list"])).List(Note(number=1))
+    assert await call.code() is StatusCode.UNIMPLEMENTED and "response stream" in await call.details()
+    call = (await own_shop.bare(methods=["/Notes/Get"])).Get(Note(), metadata=key("a"))
+    assert 'did you mean "/test.Notes/Get"' in await call.details() and not own_shop.charges
 
 
 async def test_a_status_with_payloads_is_replayed_whole(shop):

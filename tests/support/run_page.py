@@ -16,4 +16,5 @@ async def main():
     print("finished")
 
 
+del sys.path[0]  # The redis.py of this folder would hide the real one.
 asyncio.run(main())

@@ -9,6 +9,7 @@ from typing import Any
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
+from anew.errors.hints import PUSHBACK_KEY
 from anew.grpc.once.protocol import KEY, NO_STORE, STORE, TIME, VERDICT, OutcomeUnknownError, Verdict
 from anew.retry import clock
 
@@ -103,6 +104,10 @@ class OnceCall:
         """`sent` is false only if the attempt certainly never left this process."""
         trailers = dict(iter(error.trailing_metadata() or ())) if isinstance(error, AioRpcError) else {}
         verdict = trailers.get(VERDICT) if sent else Verdict.REFUSED
+        if verdict == Verdict.DONE and trailers.get(PUSHBACK_KEY) != "-1":
+            verdict = (
+                None  # A recorded error has that pushback. This was a success, until something failed it.
+            )
         if STORE in trailers:
             self._ledger.hear(trailers)
         if verdict in (Verdict.DONE, Verdict.UNKNOWN):

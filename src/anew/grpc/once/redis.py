@@ -65,7 +65,7 @@ class RedisStore:
             client.connection_pool,
             {"retry": None, "socket_timeout": None, "decode_responses": False},
         )
-        self._connection = pool.connection_class(**{**pool.connection_kwargs, **ours})
+        self._connection: Any = pool.connection_class(**{**pool.connection_kwargs, **ours})
         self._client = (
             client  # Under Sentinel, a connection finds its server through a weak reference to this.
         )

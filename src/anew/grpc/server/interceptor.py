@@ -25,18 +25,19 @@ class _Interceptor(grpc.aio.ServerInterceptor):
     def __init__(self, once: Once | None) -> None:
         self._once = once
         # Each method's latest handler, ours for it, and whether it is once-only.
-        self._known: dict[str, tuple[Any, Any, bool]] = {}
+        self._known: dict[str, tuple[Any, Any, bool | None]] = {}
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         handler, method = await continuation(handler_call_details), handler_call_details.method
         if handler is None:
             return None
-        known, ours, is_once = self._known.get(method, (None, None, False))
+        known, ours, is_once = self._known.get(method, (None, None, None))
         if known is not handler:
             if len(self._known) >= 4096:
                 self._known.clear()
             ours = None if handler.request_streaming else rebuild(handler, partial(guard, method, None))
-            is_once = self._once is not None and self._once.covers(method, handler)
+            if is_once is None:
+                is_once = self._once is not None and self._once.covers(method, handler)
             self._known[method] = handler, ours, is_once
         metadata = handler_call_details.invocation_metadata
         special = (

@@ -163,13 +163,16 @@ async def test_a_new_store_is_adopted_only_by_keys_that_cannot_have_run(own_shop
             await stub.Put(numbered(1))
             own_shop.gate.clear()
             running = stub.Get(Note())
-            await eventually(lambda: own_shop.charges == 3)
+            cancelled = stub.Get(Note(), metadata=key("cancelled"))
+            await eventually(lambda: own_shop.charges == 4)
+            cancelled.cancel()
             proxy.targets = [new]
             proxy.cut()
             await unknown(running)
             own_shop.gate.set()
-            await unknown(stub.Get(Note(), metadata=key("finished")))
-            assert await stub.Put(numbered(1)) == Note(number=4)
+            for name in "finished", "cancelled":
+                await unknown(stub.Get(Note(), metadata=key(name)))
+            assert await stub.Put(numbered(1)) == Note(number=5)
 
 
 async def test_a_handler_that_has_paid_cannot_free_its_key(own_shop, serve):

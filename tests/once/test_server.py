@@ -212,7 +212,7 @@ async def test_no_other_exception_frees_the_key(shop, error, expected):
     assert len(runs) == 1
 
 
-@pytest.mark.parametrize("mistake", [lambda context: None, lambda context: context.set_details(7)])
+@pytest.mark.parametrize("mistake", [lambda context: None, lambda context: context.set_details(7), lambda context: context.abort(5, "", [("Key", "")]), lambda context: context.abort(5, "", [("key", "é")])])
 async def test_a_response_or_a_status_that_cannot_be_sent_is_unknown(shop, mistake):
     runs = []
     stub = await shop.bare(styled("unary", mistake, runs))
@@ -220,11 +220,11 @@ async def test_a_response_or_a_status_that_cannot_be_sent_is_unknown(shop, mista
     assert len(runs) == 1
 
 
-async def test_a_handler_that_passes_its_timeout_is_unknown(shop):
+async def test_a_handler_that_passes_its_timeout_is_unknown(shop, caplog):
     shop.gate.clear()
     for stub in [await shop.bare(timeout=0.03) for _ in range(2)]:
         assert await refused(stub.Get(Note(), metadata=key("a"))) == ("DEADLINE_EXCEEDED", "unknown", "-1")
-    assert shop.charges == 1
+    assert shop.charges == 1 and "TimeoutError, so its outcome is unknown" in caplog.text
 
 
 async def test_a_record_expires(shop):

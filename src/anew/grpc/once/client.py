@@ -80,7 +80,7 @@ class OnceCall:
         self._doubts = 0  # Attempts that may have run, the one in progress included.
         self._adoptions = 0
         self._answered = False  # Whether the latest attempt's error tells what became of the call.
-        self._lost = False
+        self._lost = False  # Whether the latest attempt showed that the key's outcome is out of reach.
 
     @property
     def bars_repeat(self) -> bool:
@@ -92,7 +92,7 @@ class OnceCall:
         if not self._doubts:
             self._store, self._began = self._ledger.whereabouts(self.key)[0], self._ledger.server_time()
         self._doubts += 1
-        self._answered = False
+        self._answered = self._lost = False
         self._count(1)
         return *self._metadata, (STORE, self._store), (TIME, self._began)
 
@@ -137,9 +137,8 @@ class OnceCall:
     def _adopt(self) -> Next:
         """Take the server's store and time, unless an earlier attempt of the key may have run."""
         store, others = self._ledger.whereabouts(self.key)
-        moved = store != self._ledger.store
+        self._lost = moved = store != self._ledger.store
         if self._doubts or (moved and others == inf):
-            self._lost = True
             return Next.STOP
         self._adoptions += 1
         # Other calls with this key are still out. If they are refused too, a retry can move.

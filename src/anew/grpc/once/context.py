@@ -1,5 +1,6 @@
 """The context of a handler that outlives its RPC. It records what the handler says, to be sent later."""
 
+import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NoReturn
 
@@ -133,8 +134,12 @@ class SyncRecorder(Recorder):
 
 
 def _pairs(metadata: Any) -> Pairs:
+    """Checked now, since grpcio would find a fault only in sending, and again in every replay."""
     pairs = tuple([(key, value) for key, value in metadata or ()])
     for key, value in pairs:
-        if not isinstance(key, str) or not isinstance(value, bytes if key.endswith("-bin") else str | bytes):
-            raise TypeError(f"the metadata {key!r} must be text, or bytes under a key that ends in -bin")
+        if not re.fullmatch(r"[0-9a-z_.-]+", key):
+            raise ValueError(f"the metadata key {key!r} may have only a-z, 0-9, '_', '.' and '-'")
+        text = value.decode("latin-1") if isinstance(value, bytes) else value
+        if not (isinstance(value, bytes) if key.endswith("-bin") else re.fullmatch(r"[ -~]*", text)):
+            raise ValueError(f"the metadata {key!r} must be ASCII text, or bytes under a key that ends in -bin")
     return pairs

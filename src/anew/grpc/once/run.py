@@ -14,6 +14,7 @@ from anew.grpc.once.record import Outcome
 from anew.grpc.server.replies import reply_to, with_sent_once
 from anew.retry import clock
 from anew.retry.events import logger
+from anew.retry.logs import label
 from anew.retry.scope import Deadline, current
 
 
@@ -69,6 +70,7 @@ async def run(job: Job, timeout: float) -> tuple[Outcome, BaseException | None]:
                 verdict = Verdict.REFUSED
             elif not _is_deliberate(error):
                 verdict = Verdict.UNKNOWN
+                logger.warning("%s ended with %s, so its outcome is unknown", method, label(error))
     if code is not StatusCode.OK and scope.has_sent_once():
         trailers = with_sent_once(trailers, failed=True)
     for callback in context.finish():

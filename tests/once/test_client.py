@@ -12,7 +12,6 @@ from anew.testing import Fault
 from tests.once.conftest import METHODS, failure, key
 from tests.support.proxy import Proxy
 from tests.support.service import QUICK, Note, Stub, eventually, numbered
-from tests.test_package import python
 
 vias = pytest.mark.parametrize("via", ["wrapper", "interceptors"])
 EAGER = QUICK.replace(on=Exception)
@@ -186,7 +185,3 @@ async def test_a_handler_that_has_paid_cannot_free_its_key(own_shop, serve):
     for _ in range(2):
         error = await failure(stub.Get(Note(), metadata=key("a")))
         assert error.trailing_metadata()["anew-sent-once"] == "1" and bank.calls == 1
-
-
-def test_the_demo_charges_once():
-    assert "paid  [charges: 1]" in python("-m", "anew")

@@ -212,7 +212,15 @@ async def test_no_other_exception_frees_the_key(shop, error, expected):
     assert len(runs) == 1
 
 
-@pytest.mark.parametrize("mistake", [lambda context: None, lambda context: context.set_details(7), lambda context: context.abort(5, "", [("Key", "")]), lambda context: context.abort(5, "", [("key", "é")])])
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda context: None,
+        lambda context: context.set_details(7),
+        lambda context: context.abort(5, "", [("Key", "")]),
+        lambda context: context.abort(5, "", [("key", "é")]),
+    ],
+)
 async def test_a_response_or_a_status_that_cannot_be_sent_is_unknown(shop, mistake):
     runs = []
     stub = await shop.bare(styled("unary", mistake, runs))

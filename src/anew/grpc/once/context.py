@@ -141,5 +141,7 @@ def _pairs(metadata: Any) -> Pairs:
             raise ValueError(f"the metadata key {key!r} may have only a-z, 0-9, '_', '.' and '-'")
         text = value.decode("latin-1") if isinstance(value, bytes) else value
         if not (isinstance(value, bytes) if key.endswith("-bin") else re.fullmatch(r"[ -~]*", text)):
-            raise ValueError(f"the metadata {key!r} must be ASCII text, or bytes under a key that ends in -bin")
+            raise ValueError(
+                f"the metadata {key!r} must be ASCII text, or bytes under a key that ends in -bin"
+            )
     return pairs

@@ -309,3 +309,19 @@ async def test_caused_by_does_not_look_beneath_a_post_that_may_have_run(send, we
         wrapped = LookupError()
         wrapped.__cause__ = await failure(send(web.play("reset", "reset"), method))
         assert caused_by(is_transient)(wrapped) is expected
+
+
+@pytest.mark.parametrize("name", ["httpx", "aiohttp"])
+@pytest.mark.parametrize("on", [is_transient, (caused_by(is_transient), KeyError)])
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_attempt_timeout_does_not_repeat_a_post(name, on, method, web):
+    send, url, tries = client(name), web.play("stall", "stall"), []
+
+    @retrying(on=on, attempts=2, attempt_timeout=0.15, wait=0)
+    async def request():
+        tries.append(1)
+        await send(url, method)
+
+    with pytest.raises(TimeoutError):
+        await request()
+    assert len(tries) == 2 if method == "GET" else len(web.methods) <= 1

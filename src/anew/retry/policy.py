@@ -152,7 +152,8 @@ def retrying(
         on: What to retry: an exception class, a status code, a predicate, or a collection of these.
         attempts: Including the first. `None` is no limit.
         timeout: For all attempts and waits together. Cancels a running attempt.
-        attempt_timeout: For each attempt. One that it cuts off is retried, whatever `on` says.
+        attempt_timeout: For each attempt. One that it cuts off is retried whatever `on` says,
+            except a POST that `is_transient` would not repeat.
         wait: The first wait of a doubling schedule, or a wait generator of the `backoff` package.
         max_wait: Caps the schedule before jitter. By default 5 s, or the first wait if that is longer.
         jitter: A function of the wait, or `None`. By default ±20%.

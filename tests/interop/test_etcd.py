@@ -1,5 +1,6 @@
 import asyncio
 import shutil
+from contextlib import aclosing
 
 import grpc
 import pytest
@@ -12,24 +13,64 @@ from tests.support.service import eventually, free_address, generate
 pytestmark = [pytest.mark.interop, pytest.mark.skipif(not shutil.which("etcd"), reason="etcd is not on PATH")]
 
 
-async def test_put_range_and_the_manuals_watch_ride_through_restarts(tmp_path):
-    messages, services = generate("etcd")
+@pytest.fixture(scope="module")
+def api():
     example = {}
     exec(next(block for block in code_blocks(ROOT / "docs" / "recipes.md") if "def watch(" in block), example)
-    address, peer = free_address(), f"http://{free_address()}"
+    return *generate("etcd"), example["watch"]
 
-    def etcd():
-        return running(
-            "etcd",
-            f"--data-dir={tmp_path / 'data'}",
-            *(f"--{flag}-client-urls=http://{address}" for flag in ("listen", "advertise")),
-            *(f"--{flag}-peer-urls={peer}" for flag in ("listen", "initial-advertise")),
-            f"--initial-cluster=default={peer}",
-            "--heartbeat-interval=20",
-            "--election-timeout=200",
-            announces=False,
-        )
 
+@pytest.fixture
+def address():
+    return free_address()
+
+
+@pytest.fixture
+def etcd(tmp_path, address):
+    peer = f"http://{free_address()}"
+    return lambda: running(
+        "etcd",
+        f"--data-dir={tmp_path / 'data'}",
+        *(f"--{flag}-client-urls=http://{address}" for flag in ("listen", "advertise")),
+        *(f"--{flag}-peer-urls={peer}" for flag in ("listen", "initial-advertise")),
+        f"--initial-cluster=default={peer}",
+        "--heartbeat-interval=20",
+        "--election-timeout=200",
+        announces=False,
+    )
+
+
+async def test_a_watch_from_now_catches_up_with_megabytes_that_it_missed(api, address, etcd):
+    messages, services, watch = api
+    created, caught_up = asyncio.Event(), asyncio.Event()
+
+    class Stub:
+        """Holds a reconnect back until the writes are done."""
+
+        async def Watch(self, requests):
+            if created.is_set():
+                await caught_up.wait()
+            async for response in services.WatchStub(channel).Watch(requests):
+                yield response
+                created.set()
+
+    async with wrap_channel(grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)) as channel:
+        kv, keys = services.KVStub(channel), [b"k/%d" % number for number in range(6)]
+        async with aclosing(watch(Stub(), messages, b"k/", b"k0", 0)) as events:
+            async with etcd():
+                await kv.Put(messages.PutRequest(key=b"k/before"))
+                first = asyncio.create_task(anext(events))
+                await created.wait()
+            async with etcd():
+                for key in keys:
+                    await kv.Put(messages.PutRequest(key=key, value=bytes(1_000_000)))
+                caught_up.set()
+                async with asyncio.timeout(30):
+                    assert [(await first).kv.key, *[(await anext(events)).kv.key for _ in keys[1:]]] == keys
+
+
+async def test_put_range_and_the_manuals_watch_ride_through_restarts(api, address, etcd):
+    messages, services, watch = api
     async with wrap_channel(grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)) as channel:
         kv, written, seen, resume = services.KVStub(channel), [], [], asyncio.Event()
 
@@ -39,7 +80,7 @@ async def test_put_range_and_the_manuals_watch_ride_through_restarts(tmp_path):
             written.extend(keys)
 
         async def watcher():
-            async for event in example["watch"](services.WatchStub(channel), messages, b"k/", b"k0", 1):
+            async for event in watch(services.WatchStub(channel), messages, b"k/", b"k0", 1):
                 seen.append(event.kv.key)
                 if event.kv.key == b"k/a0":  # etcd dies while we are in the middle of a revision.
                     await resume.wait()

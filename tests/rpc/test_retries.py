@@ -1,19 +1,28 @@
 import asyncio
 import itertools
-import time
 
 import grpc
 import pytest
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
-from anew import Breaker, BreakerOpenError, RetryableError, retrying
-from anew.grpc import wrap_channel
+from anew import Breaker, BreakerOpenError, retrying
+from anew.grpc import server_interceptor, wrap_channel
 from anew.testing import Fault, instant
 from tests.retry.test_events import GIVE_UP, RECOVERY, summary
 from tests.rpc.test_transparency import Hanging, all_shapes, drain, shapes
 from tests.support.flaky import note
-from tests.support.service import QUICK, VIAS, Note, Stub, eventually, finish, passthrough, start
+from tests.support.service import (
+    QUICK,
+    VIAS,
+    Note,
+    Stub,
+    eventually,
+    finish,
+    passthrough,
+    resetting_server,
+    start,
+)
 
 vias = pytest.mark.parametrize("via", VIAS)
 DOWN = "UNAVAILABLE"
@@ -139,12 +148,68 @@ async def test_a_stream_outlives_attempt_timeout(serve):
 
 
 @vias
-async def test_pushback_sets_the_wait(serve, via):
+@pytest.mark.parametrize("how", ["attempt_timeout", "timeout", "block"])
+@pytest.mark.parametrize("shape", ["List", "Put", "Chat"])
+async def test_a_stream_outlives_the_block_that_opened_it(serve, via, how, shape):
+    left = []
+
+    async def handler(request, context):
+        left.append(context.time_remaining())
+        return Note()
+
+    stub = (await serve(**all_shapes(handler))).stub(via)
+
+    async def opening():
+        call = start(stub, shape)
+        await eventually(lambda: left)
+        return call
+
+    if how == "block":
+        async with retrying(timeout=30):
+            call = await opening()
+    else:
+        call = await retrying(**{how: 30}).call(opening)
+    await call.code()
+    assert left == [None]
+
+
+@vias
+@shapes
+async def test_a_servers_deadline_travels_down(serve, via, shape):
+    left = []
+
+    async def handler(request, context):
+        left.append(context.time_remaining())
+        return Note()
+
+    async def relay(request, context):
+        await start(downstream, shape).code()
+        return request
+
+    downstream = (await serve(**all_shapes(handler))).stub(via)
+    await (await serve(server_interceptor(), Get=relay)).stub("bare").Get(Note(), timeout=30)
+    assert left == [pytest.approx(30, abs=10)]
+
+
+@vias
+@shapes
+async def test_a_reset_stream_is_unavailable_and_a_handlers_cancelled_is_itself(serve, via, shape):
     server = await serve()
-    server.fail(Fault(DOWN, pushback=0.2))
-    began = time.perf_counter()
-    await server.stub(via).Get(Note())
-    assert time.perf_counter() - began >= 0.199
+    server.fail("CANCELLED")
+    assert (await failure(start(server.stub(via), shape))).code() is StatusCode.CANCELLED
+    async with resetting_server() as server.address:
+        call = start(server.stub(via), shape)
+        error = await failure(call)
+    assert error.code() is StatusCode.UNAVAILABLE and "after 5 attempts" in note(error)
+    assert not call.cancelled() and server.calls == 1
+
+
+@vias
+async def test_pushback_sets_the_wait(serve, via):
+    server, events = await serve(), []
+    server.fail(Fault(DOWN, pushback=0.05))
+    await server.stub(via, retrying(wait=0, hooks=events.append)).Get(Note())
+    assert 0.05 <= events[0].wait < 0.1 and events[0].reason == "hint"
 
 
 @pytest.mark.parametrize("value", ["soon", "9" * 30, "-5", ""])
@@ -244,45 +309,6 @@ async def test_a_methods_entry_beats_a_block_which_beats_the_channel(serve, via)
 
 
 @vias
-@shapes
-@pytest.mark.parametrize("key", ["/test.Notes/", "TEST.notes/"])
-async def test_a_method_mapped_to_none_is_sent_once(serve, via, shape, key):
-    server = await serve()
-    server.faults.script("/test.Notes/", itertools.repeat(DOWN))
-    stub = server.stub(via, methods={key: None})
-
-    @retrying(on=Exception)
-    async def translating():
-        try:
-            await finish(start(stub, shape))
-        except AioRpcError as error:
-            raise RetryableError from error
-
-    async with retrying():
-        with pytest.raises(RetryableError) as caught:
-            await retrying().call(translating)
-    assert server.calls == 1 and "mapped to None" in note(caught.value)
-
-
-@pytest.mark.parametrize("options", [{"attempt_timeout": 0.1}, {"hedge_after": 0.01, "timeout": 0.1}])
-async def test_a_slow_method_mapped_to_none_is_not_sent_again(serve, options):
-    server = await serve(Get=Hanging().handle)
-    with pytest.raises(TimeoutError):
-        await retrying(**options).call(server.stub(methods={"/test.Notes/Get": None}).Get, Note())
-    assert server.calls == 1
-
-
-async def test_a_fallback_from_a_method_mapped_to_none_keeps_its_retries(serve):
-    server = await serve()
-    server.fail(DOWN, DOWN)
-    try:
-        await server.stub(methods={"/test.Notes/Get": None}).Get(Note())
-    except AioRpcError:
-        await QUICK.call(server.stub("bare").Get, Note())
-    assert server.calls == 3
-
-
-@vias
 async def test_decorators_and_channels_add(serve, via):
     server = await serve()
     server.faults.script("/test.Notes/", itertools.repeat(DOWN))
@@ -365,25 +391,13 @@ async def test_bad_arguments_are_refused():
             ("policy", retrying),
             ("methods", {"a/b": 3}),
             ("buffer_limit", -1),
+            ("once", 3),
             ("reconnect_timeout", -1),
         ]:
             with pytest.raises((TypeError, ValueError), match=name):
                 wrap_channel(channel, **{name: value})
-
-
-@pytest.mark.parametrize("limit", [lambda: retrying(timeout=0.1), lambda: asyncio.timeout(0.1)])
-async def test_a_timeout_around_a_method_mapped_to_none_is_not_retried(serve, limit):
-    server = await serve(Get=Hanging().handle)
-    stub = server.stub(methods={"/test.Notes/Get": None})
-
-    @retrying(on=TimeoutError)
-    async def charge():
-        async with limit():
-            await stub.Get(Note())
-
-    with pytest.raises(TimeoutError):
-        await charge()
-    assert server.calls == 1
+        with pytest.raises(ValueError, match="until"):
+            wrap_channel(channel, methods={"a/b": retrying(until=bool)})
 
 
 async def test_an_rpc_in_the_clean_up_of_a_timed_out_attempt_goes_out(serve):

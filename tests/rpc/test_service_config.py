@@ -123,6 +123,35 @@ async def test_retry_throttling(serve):
     assert await attempts(server, stub) == 2
 
 
+@pytest.mark.parametrize("code", [DOWN, "INTERNAL"])
+async def test_only_an_rpc_that_ends_ok_earns_a_token(serve, code):
+    server = await serve()
+    config = {**CONFIG, "retryThrottling": {"maxTokens": 10, "tokenRatio": 1}}
+    stub = server.stub("wrapper", None, service_config=config)
+    assert [await attempts(server, stub) for _ in range(2)] == [3, 2]
+    for _ in range(5):
+        await attempts(server, stub, "List", Fault(code, after=1))
+    assert await attempts(server, stub) == 1
+    server.fail()
+    for _ in range(10):
+        await finish(start(stub, "List"))
+    assert await attempts(server, stub) == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"retryPolicy": {key: RETRY[key] for key in RETRY if key != "maxAttempts"}}, 5),
+        ({"retryPolicy": {**RETRY, "retryableStatusCodes": []}}, 1),
+        ({"retryPolicy": RETRY, "name": [{"service": "test.Notes", "method": "Get"}] * 2}, 3),
+        ({"retryPolicy": RETRY, "timeout": "315576000000s"}, 3),
+    ],
+)
+async def test_what_googles_own_configs_do(serve, fields, expected):
+    server = await serve()
+    assert await attempts(server, server.stub("wrapper", None, service_config=entry(**fields))) == expected
+
+
 def with_retry(**fields):
     config = copy.deepcopy(CONFIG)
     config["methodConfig"][0]["retryPolicy"].update(fields)

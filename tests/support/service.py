@@ -6,8 +6,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -76,8 +77,13 @@ def passthrough(seen=None):
             seen.append(request)
         return await continuation(details, request)
 
+    return interceptors(intercept)
+
+
+def interceptors(intercept):
+    """One for each shape."""
     return [
-        type("Passthrough", (base,), {f"intercept_{shape}": intercept})()
+        type("Interceptor", (base,), {f"intercept_{shape}": intercept})()
         for shape, base in [
             ("unary_unary", grpc.aio.UnaryUnaryClientInterceptor),
             ("unary_stream", grpc.aio.UnaryStreamClientInterceptor),
@@ -91,6 +97,41 @@ def free_address():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+@asynccontextmanager
+async def resetting_server():
+    """The address of an HTTP/2 server that answers each call with RST_STREAM(CANCEL), as a proxy may."""
+
+    def frame(kind, flags=0, stream=bytes(4), payload=b""):
+        return len(payload).to_bytes(3) + bytes([kind, flags]) + stream + payload
+
+    async def talk(reader, writer):
+        writers.append(writer)
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            await reader.readexactly(24)
+            writer.write(frame(4) + frame(4, 1))  # Our settings, and an acknowledgement of the client's.
+            while head := await reader.readexactly(9):
+                await reader.readexactly(int.from_bytes(head[:3]))
+                if head[3] == 1:
+                    writer.write(frame(3, 0, head[5:], (8).to_bytes(4)))
+
+    writers = []
+    async with await asyncio.start_server(talk, "127.0.0.1", 0) as server:
+        yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        for writer in writers:
+            writer.close()
+            await writer.wait_closed()
+
+
+async def frees_ended_calls(server):
+    """Whether this grpcio lets go of a call's done callbacks, with the cycle collector off."""
+    call = server.stub("bare").Get(Note())
+    call.add_done_callback(id)
+    await call
+    call = weakref.ref(call)
+    await asyncio.sleep(0)
+    return call() is None
 
 
 async def eventually(condition, seconds=10):

@@ -57,10 +57,14 @@ class Progress:
         """Start a task whose error is the call's. A vital one is cancelled with the call, and the reverse."""
 
         def ended(task: "asyncio.Task[None]") -> None:
-            if not task.cancelled() and (error := task.exception()) is not None:
-                self.fail(error)
-            elif task.cancelled() and vital:
-                self.cancel()
+            try:
+                error = task.exception()  # This also takes the cancellation, whose frames refer to the task.
+            except asyncio.CancelledError:
+                if vital:
+                    self.cancel()
+            else:
+                if error is not None:
+                    self.fail(error)
 
         task = self._loop.create_task(work, context=self._context.copy())
         task.add_done_callback(ended)

@@ -20,6 +20,10 @@ class NoOp(grpc.aio.UnaryUnaryClientInterceptor):
         return await continuation(details, request)
 
 
+class NoOpUpload(grpc.aio.StreamUnaryClientInterceptor):
+    intercept_stream_unary = NoOp.intercept_unary_unary
+
+
 async def unary(connect):
     many = {f"/bench/other{number}": retrying() for number in range(999)}
     channels = {
@@ -52,6 +56,9 @@ async def unary(connect):
         table(f"Client CPU added to a unary RPC of {size:,} B (bare: {bare:,.0f} µs)", cost, "µs", 1e6)
         if size == 10:
             verdict("wrap_channel / no-op interceptor", cost["wrap_channel"] / cost["no-op interceptor"], 0.5)
+            ratio = cost["client_interceptors"] / cost["no-op interceptor"]
+            verdict("client_interceptors / no-op interceptor", ratio, 1.3)
+            verdict("µs that an unused hedge_after adds", cost["wrap_channel, hedge_after"] * 1e6, 30)
 
 
 async def download(channel, count, size):
@@ -109,6 +116,17 @@ async def streams(connect):
     verdict("slowest wrap_channel / bare", worst, 0.95, at_least=True)
 
 
+async def intercepted_writes(connect):
+    channels = {"no-op": [NoOpUpload()], "anew": client_interceptors()}
+    batches = {
+        name: partial(upload_by_write, connect(interceptors=interceptors), 500, 10)
+        for name, interceptors in channels.items()
+    }
+    samples = await interleave(batches, 60)
+    ratio = statistics.median(a / b for a, b in zip(samples["no-op"], samples["anew"], strict=True))
+    verdict("write() a second, client_interceptors / no-op interceptor", ratio, 0.95, at_least=True)
+
+
 async def concurrency(connect):
     for name, channel in {"bare": connect(), "wrap_channel": wrap_channel(connect())}.items():
         echo, cost = channel.unary_unary("/bench/echo"), {}
@@ -156,6 +174,7 @@ async def main():
 
         await unary(connect)
         await streams(connect)
+        await intercepted_writes(connect)
         await server_side(stack)
         await concurrency(connect)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from anew.grpc import server_interceptor
+from anew.grpc import Once, server_interceptor
 
 # By default, a server cancels much of a burst of 10,000 calls.
 OPTIONS = [
@@ -42,6 +43,7 @@ class Backend:
 class Service:
     def __init__(self):
         self._backends, self._random = {}, random.Random()
+        self._charged = set()
 
     async def _maybe_fail(self, context):
         """Fail at the rate that the call's `trouble` header asks for."""
@@ -85,6 +87,18 @@ class Service:
             await self._maybe_fail(context)
             yield request
 
+    async def rough_large(self, request, context):
+        await self._maybe_fail(context)
+        return request + bytes(100_000)
+
+    async def charge(self, request, context):
+        """Once-only. A second run for one request ends in DATA_LOSS."""
+        if request in self._charged:
+            await context.abort(grpc.StatusCode.DATA_LOSS, "charged twice")
+        self._charged.add(request)
+        await asyncio.sleep(self._random.choice([0, 0, 0.01, 0.1]))
+        return request
+
     async def create(self, request, context):
         key = b"%d" % len(self._backends)
         self._backends[key] = Backend(**json.loads(request))
@@ -100,7 +114,7 @@ class Service:
 
 
 SHAPES = {
-    "unary_unary": "echo cpu rough_echo create work arrivals",
+    "unary_unary": "echo cpu rough_echo rough_large charge create work arrivals",
     "unary_stream": "repeat rough_split",
     "stream_unary": "count rough_join",
     "stream_stream": "chat rough_chat",
@@ -113,7 +127,9 @@ class Passthrough(grpc.aio.ServerInterceptor):
 
 
 async def serve(address, interceptor="none"):
-    interceptors = {"none": [], "no-op": [Passthrough()], "anew": [server_interceptor()]}[interceptor]
+    ours = [server_interceptor()]
+    once = [server_interceptor(once=Once("/bench/charge", caller=None, keep=2, timeout=1))]
+    interceptors = {"none": [], "no-op": [Passthrough()], "anew": ours, "once": once}[interceptor]
     server, service = grpc.aio.server(interceptors=interceptors, options=OPTIONS + LARGE), Service()
     handlers = {
         name: getattr(grpc, f"{shape}_rpc_method_handler")(getattr(service, name))
@@ -123,8 +139,11 @@ async def serve(address, interceptor="none"):
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bench", handlers)])
     server.add_insecure_port(address)
     await server.start()
+    stopping = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     print(flush=True)
-    await server.wait_for_termination(3600)
+    await asyncio.wait_for(stopping.wait(), 3600)
+    await server.stop(5)
 
 
 def free_address():
@@ -134,14 +153,17 @@ def free_address():
 
 
 @asynccontextmanager
-async def running(interceptor="none", address=None):
-    """Gives the address of a server, which is killed when the block ends."""
+async def running(interceptor="none", address=None, *, graceful=False):
+    """Gives the address of a server, which is killed when the block ends, or else told to stop."""
     address = address or free_address()
     command = [sys.executable, "-m", "benchmarks.server", address, interceptor]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             await asyncio.to_thread(process.stdout.readline)
             yield address
+            if graceful:
+                process.terminate()
+                await asyncio.to_thread(process.wait)
         finally:
             process.kill()
 

@@ -1,7 +1,7 @@
 """Mixed RPCs under random aborts, cancellations, deadlines and server restarts.
 
-Arguments: the minutes to run (10), and `bare` for a control run without anew's channels. Memory is
-judged by Python's allocated blocks, because the process also grows in the control run.
+Arguments: the minutes to run (10), and `bare` for a control run without anew's channels. The mix has
+hedged RPCs with large responses, and once-only calls. Tasks, descriptors and memory must stay flat.
 """
 
 import asyncio
@@ -56,6 +56,14 @@ async def exchange(channel, rng):
             call.cancel()
 
 
+async def single(channel, rng):
+    """A once-only call, or one whose response a hedge's loser could leak."""
+    word, method = b"%d" % rng.getrandbits(60), rng.choice(["charge", "rough_large"])
+    timeout = rng.choice([None, None, 0.02, 1])
+    response = await channel.unary_unary(f"/bench/{method}")(word, timeout=timeout)
+    assert response.rstrip(b"\0") == word
+
+
 async def worker(channels, rng, until, outcomes):
     async def job():
         channel, form = rng.choice(channels), rng.random()
@@ -64,7 +72,7 @@ async def worker(channels, rng, until, outcomes):
         elif form < 0.3:
             await retrying(hedge_after=0.01, wait=0.01).call(exchange, channel, rng)
         else:
-            await exchange(channel, rng)
+            await (single if form < 0.5 else exchange)(channel, rng)
 
     while time.monotonic() < until:
         task, cancelled = asyncio.create_task(job()), False
@@ -93,7 +101,7 @@ async def worker(channels, rng, until, outcomes):
 
 async def restart(address, rng):
     while True:
-        async with running("anew", address):
+        async with running("once", address, graceful=rng.random() < 0.5):
             await asyncio.sleep(rng.uniform(3, 15))
         await asyncio.sleep(rng.uniform(0, 1.5))
 
@@ -111,10 +119,12 @@ async def main(minutes="10", control=""):
         return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS, **options)
 
     hedged = {"/bench/rough_echo": retrying(hedge_after=0.01)}
-    channels = [wrap_channel(connect(), policy) for policy in POLICIES]
+    large = {"/bench/rough_large": retrying(hedge_after=0.001, attempts=2, budget=None)}
+    options = {"once": "/bench/charge", "methods": large}
+    channels = [wrap_channel(connect(), policy, **options) for policy in POLICIES]
     channels += [
-        wrap_channel(connect(), methods=hedged, buffer_limit=40),
-        connect(interceptors=client_interceptors(POLICIES[0])),
+        wrap_channel(connect(), methods=hedged | large, once="/bench/charge", buffer_limit=40),
+        connect(interceptors=client_interceptors(POLICIES[0], **options)),
     ]
     if control:
         channels = [connect()]
@@ -126,13 +136,14 @@ async def main(minutes="10", control=""):
         )
         await asyncio.sleep(0.3)
         gc.collect()
-        samples.append((len(asyncio.all_tasks()), process.num_fds(), sys.getallocatedblocks()))
-        print(f"{outcomes.total():9,} calls; %d tasks, %d descriptors, %d blocks; " % samples[-1], end="")
-        print(f"{process.memory_info().rss / 1e6:.1f} MB resident", flush=True)
+        resident = process.memory_info().rss / 1e6
+        samples.append((len(asyncio.all_tasks()), process.num_fds(), sys.getallocatedblocks(), resident))
+        line = "%d tasks, %d descriptors, %d blocks, %.1f MB resident"
+        print(f"{outcomes.total():9,} calls;", line % samples[-1], flush=True)
     server.cancel()
     await asyncio.gather(server, *(channel.close() for channel in channels), return_exceptions=True)
     for name, before, after, slack in zip(
-        ("tasks", "descriptors", "memory"), samples[1], samples[-1], (0, 6, 2000), strict=True
+        ("tasks", "descriptors", "blocks", "memory"), samples[2], samples[-1], (1, 6, 2000, 5), strict=True
     ):
         if after > before + slack:
             outcomes[f"FAULT: {name} grew"] += 1

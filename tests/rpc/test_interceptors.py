@@ -11,6 +11,9 @@ from tests.rpc.test_retries import DOWN, vias
 from tests.rpc.test_transparency import shapes
 from tests.support.service import Note, finish, interceptors, numbered, start
 
+# Before grpcio 1.83, an intercepted call's finaliser raises the interceptor's error once more.
+noisy_finaliser = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
 
 class WrapsResponses(grpc.aio.StreamStreamClientInterceptor):
     async def intercept_stream_stream(self, continuation, details, requests):
@@ -34,7 +37,7 @@ async def test_write_works_beside_one_that_wraps_the_responses(serve, place):
         await call.write(note)
         assert await call.read() == note
     await call.done_writing()
-    assert await call.read() is grpc.aio.EOF and await call.code() is grpc.StatusCode.OK
+    assert await finish(call) == [] and await call.code() is grpc.StatusCode.OK
 
 
 @pytest.mark.parametrize("via", ["wrapper", "interceptors"])
@@ -59,8 +62,7 @@ async def test_a_write_after_done_writing_is_refused(serve, via, shape, count):
     assert await finish(call) == list(range(count))
 
 
-# Before grpcio 1.83, an intercepted call's finaliser raises the interceptor's error once more.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@noisy_finaliser
 @pytest.mark.parametrize("via", ["wrapper", "interceptors"])
 @shapes
 async def test_an_error_from_one_below_reaches_the_caller(serve, via, shape):
@@ -72,6 +74,15 @@ async def test_an_error_from_one_below_reaches_the_caller(serve, via, shape):
     with pytest.raises(KeyError, match="no token"):
         await finish(start(server.stub(via, inner=interceptors(broken)), shape))
     gc.collect()
+
+
+@noisy_finaliser
+async def test_a_mistyped_key_fails_the_call(serve):
+    server = await serve()
+    with pytest.raises(ValueError, match="did you mean"):
+        await server.stub("interceptors", methods={"/Notes/Get": None}).Get(Note())
+    gc.collect()
+    assert server.calls == 0
 
 
 @vias

@@ -231,11 +231,10 @@ async def test_a_server_can_say_that_its_handler_sent_one(serve, via, shape, cod
         ("/test.Note/", "/test.Notes/"),
     ],
 )
-@both
-async def test_a_mistyped_key_is_refused_before_anything_is_sent(serve, via, argument, key, meant):
+async def test_a_mistyped_key_is_refused_before_anything_is_sent(serve, argument, key, meant):
     server = await serve()
     with pytest.raises(ValueError, match=f'did you mean "{meant}"'):
-        await server.stub(via, **argument(key)).Get(Note())
+        await server.stub(**argument(key)).Get(Note())
     assert server.calls == 0
 
 

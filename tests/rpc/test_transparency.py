@@ -149,6 +149,7 @@ async def test_compression_shrinks_what_is_sent(serve, via):
         async with server.channel(via) as channel:
             note = Note(data=bytes(1_000_000))
             assert await Stub(channel).Get(note, compression=grpc.Compression.Gzip) == note
+        await asyncio.sleep(0)
         gc.collect()  # On older grpcio, the connection lasts as long as a call object does.
         await closed.wait()
     assert sum(sent) < 50_000

@@ -28,7 +28,7 @@ class LogicalCall(Progress):
 
     first: Any = None  # The native call of a first try, while no driver has taken it over.
     answer: Rpc | None = None  # The RPC whose responses are the call's.
-    requests: Requests | None = None
+    requests: Requests | None = None  # A request stream, until the call ends.
     is_pumped = False  # Whether the requests come from an iterator, and not from write().
     _hedge_timer: asyncio.TimerHandle | None = None
 
@@ -130,6 +130,7 @@ class LogicalCall(Progress):
     def finish(self, status: AioRpcError) -> None:
         self._open_calls.discard(self)
         self.invocation.release()
+        self.requests = None
         if self._hedge_timer is not None:
             self._hedge_timer.cancel()
         if self.invocation.effect:

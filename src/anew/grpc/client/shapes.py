@@ -141,9 +141,9 @@ class _StreamRequest(_View, quirks.ForeignWriter):
 
     async def write(self, request: Any) -> None:
         call, requests = self._call, self._call.requests
-        if requests is None or call.is_pumped:
+        if call.is_pumped:
             raise UsageError(_MIXED_STYLES)
-        if call.status is not None:
+        if requests is None:
             raise asyncio.InvalidStateError("RPC already finished.")
         if requests.closed:
             raise asyncio.InvalidStateError('RPC is half closed after calling "done_writing".')
@@ -157,10 +157,10 @@ class _StreamRequest(_View, quirks.ForeignWriter):
 
     async def done_writing(self) -> None:
         call, requests = self._call, self._call.requests
-        if requests is None or call.is_pumped:
+        if call.is_pumped:
             raise UsageError(_MIXED_STYLES)
         try:
-            if call.status is None and not requests.closed:
+            if requests is not None and not requests.closed:
                 await requests.close()
         except asyncio.CancelledError as cancellation:
             call.interrupt(cancellation)

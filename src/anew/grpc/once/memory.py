@@ -7,7 +7,7 @@ from functools import cached_property
 from anew.grpc.once.store import Lookup, State, StoreError
 from anew.retry import checks, clock
 
-_OVERHEAD = 320  # What Python spends on an entry, besides the record's own bytes.
+_OVERHEAD = 384  # What Python spends on an entry, besides the record's own bytes.
 _SWEEP = 8  # Expired records that a claim removes, so that no call pays for a whole idle period.
 
 

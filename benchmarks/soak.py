@@ -1,7 +1,8 @@
 """Mixed RPCs under random aborts, cancellations, deadlines and server restarts.
 
-Arguments: the minutes to run (10), and `bare` for a control run without anew's channels. The mix has
-hedged RPCs with large responses, and once-only calls. Tasks, descriptors and memory must stay flat.
+Arguments: the minutes to run (10), and `bare` for a control run without anew's channels. The first half has
+unary RPCs, hedged and once-only ones among them, and resident memory must stay flat. The second adds
+streams. grpcio leaks some hundred bytes for each stream that is cut, so there it may grow by that much.
 """
 
 import asyncio
@@ -24,13 +25,13 @@ EXPECTED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 POLICIES = [retrying(wait=0.01), retrying(wait=0.01, attempt_timeout=0.08), retrying(wait=0, timeout=0.3)]
 
 
-async def exchange(channel, rng):
+async def exchange(channel, rng, shapes):
     """One RPC of a random shape and style. Whatever arrives must be what was sent."""
     words = [b"%d" % rng.getrandbits(60) for _ in range(rng.randrange(8))]
     options = {"metadata": [("trouble", "0.1")], "timeout": rng.choice([None, None, 0.02, 1])}
     # With any interceptor, grpcio's own write() and read() can miss a cancellation. See docs/grpc.md.
     intercepted = type(channel).__module__.startswith("grpc.")
-    shape = rng.choice(["echo", "split", "join", "chat"])
+    shape = rng.choice(shapes)
     if shape in ("echo", "split"):
         make = channel.unary_unary if shape == "echo" else channel.unary_stream
         call = make(f"/bench/rough_{shape}")(b" ".join(words), **options)
@@ -64,15 +65,17 @@ async def single(channel, rng):
     assert response.rstrip(b"\0") == word
 
 
-async def worker(channels, rng, until, outcomes):
+async def worker(channels, shapes, rng, until, outcomes):
     async def job():
         channel, form = rng.choice(channels), rng.random()
         if form < 0.2:
-            await retrying(timeout=rng.choice([0.05, 2]), wait=0.01).call(exchange, channel, rng)
+            await retrying(timeout=rng.choice([0.05, 2]), wait=0.01).call(exchange, channel, rng, shapes)
         elif form < 0.3:
-            await retrying(hedge_after=0.01, wait=0.01).call(exchange, channel, rng)
+            await retrying(hedge_after=0.01, wait=0.01).call(exchange, channel, rng, shapes)
+        elif form < 0.5:
+            await single(channel, rng)
         else:
-            await (single if form < 0.5 else exchange)(channel, rng)
+            await exchange(channel, rng, shapes)
 
     while time.monotonic() < until:
         task, cancelled = asyncio.create_task(job()), False
@@ -106,9 +109,27 @@ async def restart(address, rng):
         await asyncio.sleep(rng.uniform(0, 1.5))
 
 
+async def phase(channels, shapes, seconds, outcomes, bytes_a_call):
+    samples, process = [], psutil.Process()
+    print(", ".join(shapes))
+    for _ in range(6):  # Between periods every call has ended, so whatever remains has leaked.
+        until, seed = time.monotonic() + seconds / 6, outcomes.total() * 100
+        await asyncio.gather(
+            *(worker(channels, shapes, random.Random(seed + n), until, outcomes) for n in range(40))
+        )
+        await asyncio.sleep(0.3)
+        gc.collect()
+        counts = outcomes.total(), len(asyncio.all_tasks()), process.num_fds(), sys.getallocatedblocks()
+        samples.append((*counts, process.memory_info().rss / 1e6))
+        print("{:9,} calls; {} tasks, {} descriptors, {} blocks, {:.1f} MB resident".format(*samples[-1]))
+    calls, *growth = (after - before for before, after in zip(samples[1], samples[-1], strict=True))
+    slack = {"tasks": 0, "descriptors": 6, "blocks": 2000, "memory": 3 + calls * bytes_a_call / 1e6}
+    outcomes.update(f"FAULT: {name} grew" for name, by in zip(slack, growth, strict=True) if by > slack[name])
+
+
 async def main(minutes="10", control=""):
     logging.getLogger("anew").setLevel(logging.ERROR)
-    address, outcomes, samples, process = free_address(), Counter(), [], psutil.Process()
+    address, outcomes = free_address(), Counter()
     asyncio.get_running_loop().set_exception_handler(
         lambda _, context: outcomes.update(
             [f"FAULT: {context['message']:.60} {context.get('exception')!r:.80}"]
@@ -129,24 +150,10 @@ async def main(minutes="10", control=""):
     if control:
         channels = [connect()]
     server = asyncio.create_task(restart(address, random.Random(0)))
-    for period in range(10):  # Between periods every call has ended, so whatever remains has leaked.
-        until = time.monotonic() + float(minutes) * 6
-        await asyncio.gather(
-            *(worker(channels, random.Random(period * 100 + n), until, outcomes) for n in range(40))
-        )
-        await asyncio.sleep(0.3)
-        gc.collect()
-        resident = process.memory_info().rss / 1e6
-        samples.append((len(asyncio.all_tasks()), process.num_fds(), sys.getallocatedblocks(), resident))
-        line = "%d tasks, %d descriptors, %d blocks, %.1f MB resident"
-        print(f"{outcomes.total():9,} calls;", line % samples[-1], flush=True)
+    await phase(channels, ["echo"], float(minutes) * 30, outcomes, 0)
+    await phase(channels, ["echo", "split", "join", "chat"], float(minutes) * 30, outcomes, 500)
     server.cancel()
     await asyncio.gather(server, *(channel.close() for channel in channels), return_exceptions=True)
-    for name, before, after, slack in zip(
-        ("tasks", "descriptors", "blocks", "memory"), samples[2], samples[-1], (1, 6, 2000, 5), strict=True
-    ):
-        if after > before + slack:
-            outcomes[f"FAULT: {name} grew"] += 1
     for outcome, count in outcomes.most_common():
         print(f"{count:9,} {outcome}")
     return any(outcome.startswith("FAULT") for outcome in outcomes)

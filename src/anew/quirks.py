@@ -98,25 +98,28 @@ def trailers_if_ok(call: Any) -> Any:
     return peek(call.trailing_metadata()) or () if peek(call.code()) is StatusCode.OK else None
 
 
-def on_end(call: Any, callback: Callable[[Any], None]) -> None:
+def on_end(call: Any, callback: Callable[[], None]) -> None:
     """Call back, perhaps more than once, when awaiting `call` would give its outcome.
 
-    `add_done_callback` never fires for a unary response that fails without a status, as with bad
-    metadata, nor before grpcio 1.83 if an interceptor raises. Their tasks do end.
+    `add_done_callback` never fires for a unary response that fails without a status, for bad metadata
+    or a bad request, nor before grpcio 1.83 if an interceptor raises. Their tasks do end.
     """
-    if (response := getattr(call, "_call_response", None)) is not None:
-        response.add_done_callback(callback)
+    if (core := getattr(call, "_cython_call", None)) is not None:
+        may_be_bad = call._metadata or type(getattr(call, "_request", None)) is not bytes
+        if may_be_bad and (response := getattr(call, "_call_response", None)):
+            response.add_done_callback(lambda _: callback())
+        core.add_done_callback(callback)
     elif (interceptors := getattr(call, "_interceptors_task", None)) is not None:
-        return interceptors.add_done_callback(partial(_on_intercepted, callback))  # type: ignore[no-any-return]
-    if call.done():  # An interceptor's bare response takes no callback.
-        callback(call)
+        interceptors.add_done_callback(partial(_on_intercepted, callback))
+    elif call.done():  # An interceptor's bare response takes no callback.
+        callback()
     else:
-        call.add_done_callback(callback)
+        call.add_done_callback(lambda _: callback())
 
 
-def _on_intercepted(callback: Callable[[Any], None], interceptors: "asyncio.Task[Any]") -> None:
+def _on_intercepted(callback: Callable[[], None], interceptors: "asyncio.Task[Any]") -> None:
     if interceptors.cancelled() or interceptors.exception():
-        callback(interceptors)
+        callback()
     else:
         on_end(interceptors.result(), callback)
 

@@ -52,7 +52,8 @@ def wrap_channel(
 
 
 class _OpenCalls(set[LogicalCall]):
-    closed = False
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self.closed = loop, False
 
     async def close(self, grace: float | None) -> None:
         self.closed = True
@@ -101,7 +102,7 @@ class _UnaryRequest(_MultiCallable):
         invocation = Invocation(
             self._how, self._native, request, timeout, metadata, credentials, wait_for_ready, compression
         )
-        call = LogicalCall(invocation, self._calls)
+        call = LogicalCall(invocation, self._calls.loop, self._calls)
         call.start()
         return self._view(call)
 
@@ -120,7 +121,7 @@ class _StreamRequest(_MultiCallable):
         invocation = Invocation(
             self._how, self._native, None, timeout, metadata, credentials, wait_for_ready, compression
         )
-        call = LogicalCall(invocation, self._calls)
+        call = LogicalCall(invocation, self._calls.loop, self._calls)
         call.start(request_iterator)
         return self._view(call)
 
@@ -157,7 +158,7 @@ def _factory(shape: str, kind: type[_MultiCallable]) -> Any:
         keeper = as_copies(request_serializer) if intercepted else as_bytes(request_serializer)
         serializer = request_serializer if intercepted else None
         native = getattr(channel, shape)(method, serializer, response_deserializer, *args, **kwargs)
-        how = Method(route, keeper, self._loop, *streams, self._connection, lambda _: channel.get_state())
+        how = Method(route, keeper, *streams, self._connection, lambda _: channel.get_state())
         # proto-plus has no descriptors of services, but its clients make all their methods before a call.
         check = partial(router.check_against_stubs, route.name) if is_proto_plus(request_serializer) else None
         return kind(router, how, native, self._calls, check)
@@ -175,8 +176,7 @@ class RetryingChannel(quirks.ForeignChannel, grpc.aio.Channel):
 
     def __init__(self, channel: grpc.aio.Channel, router: Router, connection: Connection) -> None:
         self._channel, self._router, self._connection = channel, router, connection
-        self._loop = quirks.loop_of(channel)
-        self._calls = _OpenCalls()
+        self._calls = _OpenCalls(quirks.loop_of(channel))
 
     async def __aenter__(self) -> Self:
         return self

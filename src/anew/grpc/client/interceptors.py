@@ -1,8 +1,7 @@
 """The same logical call, started from client interceptors."""
 
-import asyncio
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import grpc
@@ -15,6 +14,7 @@ from anew.grpc.client.messages import as_copies
 from anew.grpc.client.routes import BUFFER_LIMIT, Methods, Router
 from anew.grpc.client.service_config import ServiceConfig
 from anew.retry.policy import Policy
+from anew.retry.runtime import running_task
 
 _COPIES = as_copies()
 
@@ -38,7 +38,7 @@ def client_interceptors(
 
 def _transmit(
     continuation: Any,
-    method: Any,
+    details: Any,
     request: Any,
     timeout: float | None,
     metadata: Any,
@@ -46,9 +46,15 @@ def _transmit(
     wait_for_ready: bool | None,
     compression: None,
 ) -> Any:
-    """Each attempt gets metadata of its own, since interceptors below may add to it."""
-    metadata = grpc.aio.Metadata(*metadata) if metadata else grpc.aio.Metadata()
-    details = grpc.aio.ClientCallDetails(method, timeout, metadata, credentials, wait_for_ready)
+    if (
+        timeout != details.timeout
+        or metadata
+        or details.metadata
+        or wait_for_ready is not details.wait_for_ready
+    ):
+        # Each attempt gets metadata of its own, since interceptors below may add to it.
+        metadata = grpc.aio.Metadata(*metadata or ())
+        details = grpc.aio.ClientCallDetails(details.method, timeout, metadata, credentials, wait_for_ready)
     return continuation(details, request)
 
 
@@ -56,20 +62,23 @@ def _channel_state(transmit: Any) -> grpc.ChannelConnectivity | None:
     return quirks.channel_state_behind(transmit.args[0])
 
 
+def _method(router: Router, writes: bool, reads: bool, name: str | bytes) -> Method:
+    route = router.route(name.decode() if isinstance(name, bytes) else name, reads)
+    return Method(route, _COPIES, writes, reads, None, _channel_state)
+
+
 class _Interceptor:
     _view: Any
 
     def __init__(self, router: Router) -> None:
-        self._router = router
-        self._streams = hasattr(self._view, "write"), hasattr(self._view, "read")
+        self._writes, reads = hasattr(self._view, "write"), hasattr(self._view, "read")
+        self._method = lru_cache(4096)(partial(_method, router, self._writes, reads))
         self._calls: set[LogicalCall] = set()  # An event loop does not keep a waiting task alive.
 
     async def _intercept(self, continuation: Any, details: Any, request: Any) -> Any:
-        name, (writes, reads) = details.method, self._streams
-        route = self._router.route(name.decode() if isinstance(name, bytes) else name, reads)
         invocation = Invocation(
-            Method(route, _COPIES, asyncio.get_running_loop(), writes, reads, None, _channel_state),
-            partial(_transmit, continuation, name),
+            self._method(details.method),
+            partial(_transmit, continuation, details),
             request,
             details.timeout,
             details.metadata,
@@ -77,10 +86,14 @@ class _Interceptor:
             details.wait_for_ready,
             None,
         )
-        call = LogicalCall(invocation, self._calls)
-        await call.start_intercepted(request if writes else None)
-        # A stream's view is returned at once: until then, grpcio holds back write().
-        return self._view(call, quirks.end_is_queued(continuation)) if writes else self._view(call)
+        task = running_task()
+        assert task is not None
+        call = LogicalCall(invocation, task.get_loop(), self._calls)
+        if not self._writes:
+            await call.start_intercepted()
+            return self._view(call)
+        call.start(request)  # The view is returned at once: until then, grpcio holds back write().
+        return self._view(call, quirks.end_is_queued(continuation))
 
 
 class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):

@@ -1,6 +1,5 @@
 """What the caller asked for, and how to send one attempt of it."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
@@ -20,13 +19,12 @@ from anew.retry.plan import Plan
 from anew.retry.scope import current, enclosing, lasting_deadline, nearest_deadline
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Method:
     """What is the same for every call of one method of a stub."""
 
     route: Route
     keeper: Keeper
-    loop: asyncio.AbstractEventLoop
     streams_requests: bool
     streams_responses: bool
     connection: Connection | None  # Interceptors have none.
@@ -50,6 +48,7 @@ class Invocation:
         "request",
         "started",
         "streams",
+        "undriven_timeout",
         "wait_for_ready",
     )
 
@@ -82,7 +81,15 @@ class Invocation:
         if route.config.timeout < limit:
             limit = route.config.timeout
         self.started = clock.now()
-        self.deadline = self.started + (limit if timeout is None or limit < timeout else timeout)
+        if timeout is not None and timeout < limit:
+            limit = timeout
+        self.deadline = self.started + limit
+        options = self.plan.options
+        # The timeout of a first try that needs no driver; zero or less if it needs one.
+        if self.streams or route.has_effect or options.breaker or options.attempt_timeout < inf:
+            self.undriven_timeout = 0.0
+        else:
+            self.undriven_timeout = limit if scope is None else self.limit() - self.started
         self.effect = Effect(route, self._metadata) if route.has_effect else None
 
     def limit(self) -> float:

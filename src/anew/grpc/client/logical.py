@@ -32,61 +32,44 @@ class LogicalCall(Progress):
     is_pumped = False  # Whether the requests come from an iterator, and not from write().
     _hedge_timer: asyncio.TimerHandle | None = None
 
-    def __init__(self, invocation: Invocation, open_calls: "set[LogicalCall]") -> None:
-        self._loop, self._context = invocation.method.loop, copy_context()
-        self.invocation = invocation
-        self._open_calls = open_calls
+    def __init__(
+        self, invocation: Invocation, loop: asyncio.AbstractEventLoop, open_calls: "set[LogicalCall]"
+    ) -> None:
+        self.invocation, self._loop, self._open_calls = invocation, loop, open_calls
+        self._context = copy_context()
 
     def start(self, request_iterator: Any = None) -> None:
         invocation = self.invocation
-        if (timeout := self._undriven_timeout()) > 0:
-            self._follow(invocation.send(invocation.request, timeout, 0))
-            if (hedge_after := invocation.plan.options.hedge_after) is not None and self.status is None:
-                self._hedge_timer = self._loop.call_later(
-                    min(hedge_after, quirks.LONGEST_TIMEOUT), self._take_over
-                )
-        else:
-            self._drive(None, request_iterator)
+        if invocation.undriven_timeout <= 0:
+            return self._drive(None, request_iterator)
+        self.first = invocation.send(invocation.request, invocation.undriven_timeout, 0)
+        self._open_calls.add(self)
+        if (delay := invocation.plan.options.hedge_after) is not None:
+            self._hedge_timer = self._loop.call_later(min(delay, quirks.LONGEST_TIMEOUT), self._take_over)
+        quirks.on_end(self.first, self._first_ended)
 
-    async def start_intercepted(self, request_iterator: Any = None) -> None:
+    async def start_intercepted(self) -> None:
         """Behind interceptors, starting a first try takes an await, which may last as long as the RPC."""
         invocation = self.invocation
-        if invocation.plan.options.hedge_after is None and (timeout := self._undriven_timeout()) > 0:
-            try:
-                first = await invocation.send(invocation.request, timeout, 0)
-            except Exception as error:
-                self._drive(error)
-            else:
-                self._follow(first)
-        else:
-            self._drive(None, request_iterator)
-
-    def _undriven_timeout(self) -> float:
-        """The timeout of a first try that needs no driver; zero or less if it needs one."""
-        invocation = self.invocation
-        options = invocation.plan.options
-        if invocation.streams or invocation.effect or options.breaker or options.attempt_timeout < inf:
-            return 0.0
-        return invocation.limit() - invocation.started
-
-    def _follow(self, first: Any) -> None:
-        self.first = first
+        if invocation.undriven_timeout <= 0 or invocation.plan.options.hedge_after is not None:
+            return self._drive(None)
+        try:
+            self.first = await invocation.send(invocation.request, invocation.undriven_timeout, 0)
+        except Exception as error:
+            return self._drive(error)
         self._open_calls.add(self)
-        quirks.on_end(first, self._first_ended)
+        quirks.on_end(self.first, self._first_ended)
 
-    def _first_ended(self, _: object) -> None:
+    def _first_ended(self) -> None:
+        """A success is reported from one of grpcio's tasks, which has a copy of the caller's context."""
         if self.status is not None or self.first is None:
             return
         if (trailers := quirks.trailers_if_ok(self.first)) is None:
-            self._take_over()
-        else:
-            self._context.run(self._first_succeeded, trailers)
-            self.finish(FIRST_TRY_OK)
-
-    def _first_succeeded(self, trailers: Any) -> None:
+            return self._take_over()
         invocation = self.invocation
         first_try_succeeded(invocation.plan, (invocation.request,))
         invocation.ended_ok(trailers)
+        self.finish(FIRST_TRY_OK)
 
     def _take_over(self) -> None:
         if (first := self.first) is not None:
@@ -130,12 +113,13 @@ class LogicalCall(Progress):
     def finish(self, status: AioRpcError) -> None:
         self._open_calls.discard(self)
         self.invocation.release()
-        self.requests = None
         if self._hedge_timer is not None:
             self._hedge_timer.cancel()
-        if self.invocation.effect:
-            self.invocation.effect.settle(self.error)
-        first = self.first if status is not FIRST_TRY_OK else None
-        Progress.finish(self, status)
+        if status is FIRST_TRY_OK:
+            return Progress.finish(self, status)
+        first, self.first, self.requests = self.first, None, None
         if first is not None:
             quirks.cancel(first)
+        if self.invocation.effect:
+            self.invocation.effect.settle(self.error)
+        Progress.finish(self, status)

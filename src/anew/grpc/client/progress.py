@@ -120,9 +120,9 @@ class Progress:
 
     def change(self) -> "asyncio.Future[None]":
         """A future for the next `wake()`."""
-        waiter = self._loop.create_future()
+        waiter: asyncio.Future[None] = asyncio.Future(loop=self._loop)
         waiting = self._waiters and [other for other in self._waiters if not other.done()]
-        self._waiters = (*waiting, waiter)
+        self._waiters = (*waiting, waiter) if waiting else (waiter,)
         return waiter
 
     def wake(self) -> None:

@@ -30,7 +30,7 @@ class Rpc:
         self._ended = asyncio.Event()
         quirks.on_end(native, self._on_end)
 
-    def _on_end(self, _: object = None) -> None:
+    def _on_end(self) -> None:
         """Keep the first real status."""
         if self._status is None or quirks.is_false_internal(self._status):
             self._status = quirks.snapshot(self.native)
@@ -46,24 +46,37 @@ class Rpc:
         # After a failed write the call only seems done, and unread responses keep it alive.
         quirks.cancel(self.native, even_if_done=bool(self._status and quirks.is_false_internal(self._status)))
 
-    async def first_response(self, streaming: bool) -> AioRpcError | None:
-        """Read until the first response or a clean end. If the RPC fails before either, give its error."""
+    async def first_response(self, streaming: bool) -> Exception | None:
+        """Read until the first response or a clean end. If the RPC fails before either, give its error.
+
+        A task that is cancelled inside grpcio leaks what Core has just received. So none is: the read
+        ends when `cancel()` has ended the RPC.
+        """
+        if streaming:
+            return await asyncio.shield(self._read_first(streaming))
+        await self._ended.wait()
+        return await self._read_first(streaming)
+
+    async def _read_first(self, streaming: bool) -> Exception | None:
         try:
             if streaming:
                 self._stream = stream = aiter(self.native)
                 self._held.append(await anext(stream))
             else:
-                await self._ended.wait()  # A task that is cancelled in `await native` leaks its response.
                 self._held.append(await self.native)
             return None
         except StopAsyncIteration:
             pass
         except AioRpcError as error:
             self._raised = error.with_traceback(None)
+        except Exception as error:
+            return error
         except asyncio.CancelledError:
             if not self._is_grpcios_cancellation():
                 raise
         self._stream = None
+        if self._cancelled:
+            return None
         status = await self.status()
         return None if status.code() is StatusCode.OK else status
 

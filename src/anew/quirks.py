@@ -65,6 +65,11 @@ def says_unconnected(error: BaseException) -> bool:
     )
 
 
+def comes_of_failed_write(cancellation: asyncio.CancelledError) -> bool:
+    """grpcio raises CancelledError at a writer whose RPC was cancelled, though nobody cancelled its task."""
+    return isinstance(cancellation.__context__, grpc.aio.InternalError)
+
+
 # grpcio's call objects.
 
 
@@ -220,17 +225,31 @@ def channel_state_behind(continuation: Any) -> grpc.ChannelConnectivity | None:
     return next((state for state in grpc.ChannelConnectivity if state.value[0] == number), None)
 
 
-def end_is_queued(continuation: Any) -> Callable[[], bool]:
-    """Gives a test of whether the caller's `done_writing()` waits in grpcio's queue.
+class _Writes(asyncio.Queue[Any]):
+    def __init__(self, copy: Callable[[Any], Any], end: object) -> None:
+        super().__init__(maxsize=1)
+        self._copy, self._end, self._ended = copy, end, False
 
-    grpcio does not look, so it accepts a `write()` after that, and drops it.
+    def put_nowait(self, item: Any) -> None:
+        self._ended = self._ended or item is self._end
+        super().put_nowait(item if item is self._end else self._copy(item))
+
+    def has_ended(self) -> bool:
+        return self._ended
+
+
+def guard_writes(continuation: Any, copy: Callable[[Any], Any]) -> Callable[[], bool]:
+    """Replace the queue of an intercepted call's `write()`, before its first use. Gives a test of its end.
+
+    grpcio's own queue holds the caller's object, which the caller may then change. And grpcio does not
+    look whether `done_writing()` waits in it, so it accepts a `write()` after that, and drops it.
     """
-    call = _intercepted_call(continuation)
-    queued = getattr(getattr(call, "_write_to_iterator_queue", None), "_queue", ())
-    end = getattr(call, "_FINISH_ITERATOR_SENTINEL", None) or vars(_interceptor).get(
-        "_FINISH_ITERATOR_SENTINEL"
-    )
-    return lambda: bool(queued) and queued[0] is end  # type: ignore[misc]
+    call, name = _intercepted_call(continuation), "_FINISH_ITERATOR_SENTINEL"
+    end = getattr(call, name, None) or getattr(_interceptor, name, None)
+    if end is None or getattr(call, "_write_to_iterator_queue", None) is None:
+        return bool
+    call._write_to_iterator_queue = writes = _Writes(copy, end)
+    return writes.has_ended
 
 
 # The server.

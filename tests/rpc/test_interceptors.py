@@ -15,6 +15,13 @@ from tests.support.service import Note, finish, interceptors, numbered, start
 noisy_finaliser = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
+@pytest.fixture
+def collected():
+    """Runs those finalisers within their own test."""
+    yield
+    gc.collect()
+
+
 class WrapsResponses(grpc.aio.StreamStreamClientInterceptor):
     async def intercept_stream_stream(self, continuation, details, requests):
         call = await continuation(details, requests)
@@ -65,7 +72,7 @@ async def test_a_write_after_done_writing_is_refused(serve, via, shape, count):
 @noisy_finaliser
 @pytest.mark.parametrize("via", ["wrapper", "interceptors"])
 @shapes
-async def test_an_error_from_one_below_reaches_the_caller(serve, via, shape):
+async def test_an_error_from_one_below_reaches_the_caller(collected, serve, via, shape):
     async def broken(self, continuation, details, request):
         await asyncio.sleep(0)
         raise KeyError("no token")
@@ -73,15 +80,13 @@ async def test_an_error_from_one_below_reaches_the_caller(serve, via, shape):
     server = await serve()
     with pytest.raises(KeyError, match="no token"):
         await finish(start(server.stub(via, inner=interceptors(broken)), shape))
-    gc.collect()
 
 
 @noisy_finaliser
-async def test_a_mistyped_key_fails_the_call(serve):
+async def test_a_mistyped_key_fails_the_call(collected, serve):
     server = await serve()
     with pytest.raises(ValueError, match="did you mean"):
         await server.stub("interceptors", methods={"/Notes/Get": None}).Get(Note())
-    gc.collect()
     assert server.calls == 0
 
 

@@ -94,9 +94,11 @@ async def test_a_message_changed_later_is_replayed_as_it_was(serve, via):
     stub = server.stub(via)
     server.fail(Fault(DOWN, after=4))
     assert await finish(stub.Put(reused())) == [0, 1, 2, 3, 4]
-    if via != "interceptors":  # There, grpcio queues the caller's own object before we see it.
-        server.fail(Fault(DOWN, after=4))
-        assert await finish(await write_all(stub.Put(), reused())) == [0, 1, 2, 3, 4]
+    server.fail(Fault(DOWN, after=4))
+    assert await finish(await write_all(stub.Put(), reused())) == [0, 1, 2, 3, 4]
+    committed = server.stub(via, buffer_limit=0)
+    assert await finish(committed.Put(reused())) == [0, 1, 2, 3, 4]
+    assert await finish(await write_all(committed.Put(), reused())) == [0, 1, 2, 3, 4]
     server.fail(DOWN)
     call = stub.Get(note)
     await asyncio.sleep(0)

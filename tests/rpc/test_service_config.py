@@ -43,7 +43,7 @@ async def attempts(server, stub, shape="Get", code=DOWN):
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         TEXT.replace('"UNAVAILABLE"', "14"),
-        TEXT.replace("UNAVAILABLE", "unavailable"),
+        TEXT.replace("UNAVAILABLE", "unavailable").replace("test.Notes", "TEST.notes"),
         TEXT.replace('"maxAttempts": 3', '"MaxAttempts": "3"').replace("0.001s", ".001s"),
         {**CONFIG, "loadBalancingConfig": [{"round_robin": {}}], "retryThrottling": None, "future": 1},
     ],

@@ -93,7 +93,7 @@ class _Interceptor:
             await call.start_intercepted()
             return self._view(call)
         call.start(request)  # The view is returned at once: until then, grpcio holds back write().
-        return self._view(call, quirks.end_is_queued(continuation))
+        return self._view(call, quirks.guard_writes(continuation, _COPIES.freeze))
 
 
 class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):

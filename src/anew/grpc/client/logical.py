@@ -84,11 +84,9 @@ class LogicalCall(Progress):
         if method.streams_requests:
             self.requests = Requests(self, method.keeper, method.route.buffer_limit)
             self.is_pumped = request_iterator is not None
-        driver = Driver(invocation, self, self.requests, first)
-        if self.requests and self.is_pumped:
-            self.spawn(self.requests.pump(request_iterator))
-        if self.status is None:  # Under an eager task factory, the iterator may have failed already.
-            self.spawn(driver.drive(self._answered))
+            if self.is_pumped:
+                self.spawn(self.requests.pump(request_iterator))
+        self.spawn(Driver(invocation, self, self.requests, first).drive(self._answered))
 
     def _answered(self, rpc: Rpc) -> None:
         self.answer = rpc

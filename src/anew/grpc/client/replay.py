@@ -7,6 +7,7 @@ from typing import Any
 
 from grpc.aio import AioRpcError, InternalError
 
+from anew import quirks
 from anew.grpc.client.messages import Keeper
 from anew.grpc.client.progress import Progress
 
@@ -43,9 +44,8 @@ class Requests:
             await sink.write(request)
         except _ENDED:
             pass
-        except asyncio.CancelledError:
-            # grpcio also raises this at a writer whose RPC we have cancelled.
-            if self._sink is sink or ((task := asyncio.current_task()) and task.cancelling()):
+        except asyncio.CancelledError as error:
+            if not quirks.comes_of_failed_write(error):
                 raise
         else:
             if self._room < 0 and self._log is not None and self._sink is sink:
@@ -64,6 +64,8 @@ class Requests:
 
     async def pump(self, source: Iterable[Any] | AsyncIterable[Any]) -> None:
         """Write the caller's iterator. It runs in one task of its own, which no attempt can cancel."""
+        # Under an eager task factory, the iterator that grpcio gives an interceptor is not ready yet.
+        await asyncio.sleep(0)
         if isinstance(source, AsyncIterable):
             async for request in source:
                 if not await self.write(request):

@@ -33,7 +33,7 @@ class MethodConfig:
 
 
 def parse(config: ServiceConfig) -> tuple[dict[str, MethodConfig], Throttle | None]:
-    """The entries by `/service/method`, `/service/` or `""` for the default, and the throttle."""
+    """The entries by `/service/method` or `/service/` in lower case, or `""` for all; and the throttle."""
     if isinstance(config, str | bytes | bytearray):
         try:
             config = json.loads(config.removeprefix("\ufeff") if isinstance(config, str) else config)
@@ -51,7 +51,7 @@ def parse(config: ServiceConfig) -> tuple[dict[str, MethodConfig], Throttle | No
             service, method = name["service"].text(), name["method"].text()
             if method and not service:
                 name["service"].fail("is required where there is a method")
-            key = f"/{service}/{method}" if service else ""
+            key = f"/{service}/{method}".lower() if service else ""
             if entries.setdefault(key, parsed) is not parsed:
                 name.fail("repeats a name of an earlier entry")
     if throttling := root["retryThrottling"]:

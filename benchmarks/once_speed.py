@@ -34,7 +34,7 @@ class Context:
     def peer(self):
         return None
 
-    auth_context = peer_identities = peer_identity_key = time_remaining = peer
+    invocation_metadata = auth_context = peer_identities = peer_identity_key = time_remaining = peer
 
     def trailing_metadata(self):
         return self.trailers

@@ -40,21 +40,13 @@ def claim(method: str) -> Callable[[], None]:
                 "End an attempt's tasks with it, as a TaskGroup does; start an unrelated task with "
                 "context=contextvars.Context(); or pass idempotent=True if a repeat is safe"
             )
-
-    def count(change: int) -> None:
-        global _sent
-        _sent += change
-        for scope in scopes:
-            scope.count_send(method, change)
-
-    count(1)
-    return lambda: count(-1)
+    _count(scopes, method, 1)
+    return lambda: _count(scopes, method, -1)
 
 
 def report_remote(method: str) -> None:
     """The server of `method` says that its handler sent a send-once method."""
-    for scope in _chain():
-        scope.count_send(method, 1)
+    _count(_chain(), method, 1)
 
 
 def any_sent() -> bool:
@@ -72,6 +64,13 @@ def is_attached(error: BaseException, since: float) -> bool:
     return _ATTRIBUTE in vars(error) or any(
         _ATTRIBUTE in vars(other) and vars(other)[_ATTRIBUTE] >= since for other in related(error)
     )
+
+
+def _count(scopes: list[Scope], method: str, change: int) -> None:
+    global _sent
+    _sent += change
+    for scope in scopes:
+        scope.count_send(method, change)
 
 
 def _chain() -> list[Scope]:

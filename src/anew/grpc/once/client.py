@@ -7,10 +7,20 @@ from math import inf
 from typing import Any
 
 from grpc import StatusCode
-from grpc.aio import AioRpcError
+from grpc.aio import AioRpcError, Metadata
 
 from anew.errors.hints import PUSHBACK_KEY
-from anew.grpc.once.protocol import KEY, NO_STORE, STORE, TIME, VERDICT, OutcomeUnknownError, Verdict
+from anew.grpc.once.protocol import (
+    BAD_KEY,
+    KEY,
+    NO_STORE,
+    STORE,
+    TIME,
+    VERDICT,
+    OutcomeUnknownError,
+    Verdict,
+    is_key,
+)
 from anew.retry import clock
 
 # gRPC itself gives these codes to calls whose handler has run. Any other is somebody's answer.
@@ -70,6 +80,9 @@ class OnceCall:
     def __init__(self, ledger: Ledger, metadata: Any) -> None:
         given = [(name.lower(), value) for name, value in metadata or ()]
         key = next((value for name, value in given if name == KEY), None)
+        # gRPC itself would fail such a header, in a way that does not show that nothing was sent.
+        if key is not None and not is_key(key):
+            raise AioRpcError(StatusCode.INVALID_ARGUMENT, Metadata(), Metadata(), BAD_KEY, "")
         self._own = key is not None
         self.key: str = os.urandom(16).hex() if key is None else key
         self._metadata = [item for item in given if item[0] not in (STORE, TIME)]
@@ -105,9 +118,8 @@ class OnceCall:
         trailers = dict(iter(error.trailing_metadata() or ())) if isinstance(error, AioRpcError) else {}
         verdict = trailers.get(VERDICT) if sent else Verdict.REFUSED
         if verdict == Verdict.DONE and trailers.get(PUSHBACK_KEY) != "-1":
-            verdict = (
-                None  # A recorded error has that pushback. This was a success, until something failed it.
-            )
+            # A recorded error has that pushback. This was a success, until something failed it.
+            verdict = None
         if STORE in trailers:
             self._ledger.hear(trailers)
         if verdict in (Verdict.DONE, Verdict.UNKNOWN):
@@ -128,6 +140,7 @@ class OnceCall:
         in_doubt = self._lost or (self._doubts and not self._answered)
         if not in_doubt or not isinstance(error, AioRpcError) or isinstance(error, OutcomeUnknownError):
             return error
+        self._ledger.count(self.key, self._store, inf)  # The caller may now bring even a random key again.
         unknown = OutcomeUnknownError(
             self.key, error.code(), error.details() or "", error.trailing_metadata()
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import grpc
 from grpc import StatusCode
@@ -12,13 +12,22 @@ from anew.grpc.once.protocol import Pairs
 from anew.retry import clock
 
 
-def copy_peer(context: Any) -> tuple[Any, ...]:
-    """Ask while the RPC is alive: afterwards these methods crash the process."""
-    return context.peer(), context.auth_context(), context.peer_identities(), context.peer_identity_key()
+class Peer(NamedTuple):
+    address: Any
+    auth_context: Any
+    identities: Any
+    identity_key: Any
+    metadata: Any
+
+
+def copy_peer(context: Any) -> Peer:
+    """Ask while the RPC is alive. Afterwards these methods read freed memory, which may be another call's."""
+    identities = context.peer_identities(), context.peer_identity_key()
+    return Peer(context.peer(), context.auth_context(), *identities, context.invocation_metadata())
 
 
 class Recorder:
-    def __init__(self, context: Any, peer: tuple[Any, ...], requests: list[Any], deadline: float) -> None:
+    def __init__(self, context: Any, peer: Peer, requests: list[Any], deadline: float) -> None:
         self._context, self._peer, self._deadline = context, peer, deadline
         self._requests = iter(requests)
         self._code = StatusCode.OK
@@ -30,20 +39,23 @@ class Recorder:
         self.aborted: tuple[StatusCode, str, Pairs] | None = None
 
     def __getattr__(self, name: str) -> Any:
-        """`invocation_metadata()`, and whatever an interceptor around us has added."""
+        """Whatever an interceptor around us has added."""
         return getattr(self._context, name)
 
     def peer(self) -> Any:
-        return self._peer[0]
+        return self._peer.address
 
     def auth_context(self) -> Any:
-        return self._peer[1]
+        return self._peer.auth_context
 
     def peer_identities(self) -> Any:
-        return self._peer[2]
+        return self._peer.identities
 
     def peer_identity_key(self) -> Any:
-        return self._peer[3]
+        return self._peer.identity_key
+
+    def invocation_metadata(self) -> Any:
+        return self._peer.metadata
 
     def time_remaining(self) -> float:
         return max(0.0, self._deadline - clock.now())

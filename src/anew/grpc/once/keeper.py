@@ -20,6 +20,8 @@ _MARGIN = 0.1
 _FIRST_POLL, _LAST_POLL = 0.004, 0.25
 _WRITE_TIME = 1.0  # From a handler's timeout until other replicas can read of it.
 
+_OTHER_STORE = "the call expects another store: this one is new, or replicas do not share a RedisStore"
+
 _serials = itertools.count()
 
 
@@ -93,10 +95,8 @@ class Keeper:
                     break
                 if state is State.OTHER_STORE:
                     if seen_in in (None, store):
-                        return stale(
-                            store, "the call expects another store; replicas must share a RedisStore"
-                        )
-                    return _unknown(store, "the store of once-only records changed while the handler ran")
+                        return stale(store, _OTHER_STORE)
+                    return _unknown(seen_in, "the store of once-only records changed while the handler ran")
                 record = decode(stored)
                 if record is None:
                     return _unknown(store, "the handler has run, and its record is lost or damaged")

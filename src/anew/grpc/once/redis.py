@@ -87,9 +87,7 @@ class RedisStore:
         return os.urandom(8).hex().encode()
 
     async def claim(self, name: str, claim: bytes, expected: str | None, seconds: float) -> Lookup:
-        if self._sender is None or self._sender.done():
-            self._due, self._timer, self._trouble = asyncio.Event(), None, None
-            self._sender = asyncio.create_task(self._keep_sending(), context=Context())
+        self._start_sender()
         if self._trouble is _DOWN:  # Else every refused call would leave a release to be sent.
             raise StoreError(_DOWN)
         answer = asyncio.get_running_loop().create_future()
@@ -119,6 +117,14 @@ class RedisStore:
         if not self._held:  # Another `Once` may share this store.
             self._sender.cancel()
             await asyncio.wait([self._sender])
+            if self._held:  # That one has made a claim in the meantime.
+                self._start_sender()
+                self._due.set()
+
+    def _start_sender(self) -> None:
+        if self._sender is None or self._sender.done():
+            self._due, self._timer, self._trouble = asyncio.Event(), None, None
+            self._sender = asyncio.create_task(self._keep_sending(), context=Context())
 
     def _ring(self) -> None:
         self._timer = None

@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 
 from anew.errors.status import parse_code
+from anew.grpc.once.protocol import without_verdict
 from anew.grpc.server.replies import with_sent_once
 from anew.grpc.server.uploads import Upload
 from anew.retry.scope import Scope
@@ -28,7 +29,10 @@ class Context:
         """Returns what grpcio's does, which an async handler awaits."""
         if self._scope.has_sent_once():
             trailing_metadata = with_sent_once(trailing_metadata or self.trailing_metadata(), failed=True)
-        return self._context.abort(code, details, trailing_metadata)
+        return self._context.abort(code, details, without_verdict(trailing_metadata))
+
+    def set_trailing_metadata(self, trailers: Any) -> None:
+        self._context.set_trailing_metadata(without_verdict(trailers))
 
     def abort_with_status(self, status: grpc.Status) -> Any:
         return self.abort(status.code, status.details, status.trailing_metadata)
@@ -53,7 +57,7 @@ class SyncContext(Context):
         self._context.set_details(self._keep("details", details))
 
     def set_trailing_metadata(self, trailers: Any) -> None:
-        self._context.set_trailing_metadata(self._keep("trailing_metadata", trailers))
+        super().set_trailing_metadata(self._keep("trailing_metadata", trailers))
 
     def _keep(self, name: str, value: Any) -> Any:
         self._set[name] = value

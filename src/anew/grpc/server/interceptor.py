@@ -6,9 +6,9 @@ from typing import Any
 import grpc
 
 from anew.grpc.once.server import Once, refuse_if_expected
-from anew.grpc.server.guard import guard
 from anew.grpc.server.handlers import rebuild
 from anew.grpc.server.uploads import Upload
+from anew.grpc.server.wrappers import guard
 
 
 def server_interceptor(*, once: Once | None = None) -> grpc.aio.ServerInterceptor:

@@ -1,138 +1,95 @@
-"""Blips, outages and slow tails, on the real clock. Draws docs/load.png, and takes about ten minutes."""
+"""The default budget beside plain retries. Draws docs/load.png, and fails if a workload misses its goal."""
 
+import argparse
 import asyncio
 import json
 import logging
-import time
+import sys
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
-import tenacity
 from matplotlib.figure import Figure
 
-from anew import RetryableError, is_retryable, retrying
+from anew import retrying
 from anew.grpc import server_interceptor, wrap_channel
-from benchmarks.server import Backend, running
+from benchmarks.server import CODES, running
 from benchmarks.timing import header
+from benchmarks.traffic import offer, result, simulate
+from benchmarks.workloads import TABLES, by_name
 
 RETRY_POLICY = {
     "maxAttempts": 5,
     "initialBackoff": "0.1s",
     "maxBackoff": "5s",
     "backoffMultiplier": 2,
-    "retryableStatusCodes": ["UNAVAILABLE"],
+    "retryableStatusCodes": [code.name for code in CODES.values()],
 }
 NATIVE = [
     ("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": RETRY_POLICY}]}))
 ]
-IN_PROCESS = ["no retries", "tenacity", "anew decorator", "anew inline"]
-OVER_GRPC = ["gRPC, no retries", "gRPC, tenacity", "gRPC, grpcio's retries", "gRPC, anew channel"]
-
-
-@dataclass
-class Scenario:
-    name: str
-    calls: int
-    interval: float
-    backend: dict
-    hedge_after: float | None = None
-
-
-SCENARIOS = [
-    Scenario("1,000 at once, 200 ms blip", 1000, 0, {"blip": 0.2}),
-    Scenario("10,000 at once, 200 ms blip", 10_000, 0, {"blip": 0.2}),
-    Scenario("Total outage, 1,000/s for 30 s", 30_000, 0.001, {"failing": 1}),
-    Scenario("30% of attempts fail, 1,000/s for 10 s", 10_000, 0.001, {"failing": 0.3}),
-    Scenario(
-        "Hedging: 5% take 500 ms, 1,000/s for 10 s", 10_000, 0.001, {"slow": 0.05, "takes": 0.002}, 0.02
-    ),
-    Scenario("Hedging: all take 500 ms, 1,000/s for 30 s", 30_000, 0.001, {"slow": 1}, 0.02),
+OVER_GRPC = [
+    "500 a second, each fails four times",
+    "An outage of 3 s at 1,000 a second",
+    "1,000 at once swamp a server of 200 a second; callers wait 1 s",
+    "2,000 at once against a limit of 100 a second",
+    "5% of attempts take 500 ms",
 ]
-LONE = Scenario("One call a minute, each meets a 300 ms blip", 6, 60, {"blip": 0.3, "period": 60})
+DRAWN = {
+    "An outage of 3 s at 1,000 a second": "An outage of 3 s",
+    "A 2 s stall; 1,000 of 1,500 a second; callers wait 0.25 s: after 20 s": "A server stalls for 2 s",
+    "2,000 at once against a limit of 100 a second": "2,000 calls against 100 a second",
+}
 
 
-def with_tenacity(function):
-    return tenacity.retry(
-        retry=tenacity.retry_if_exception(is_retryable),
-        stop=tenacity.stop_after_attempt(5),
-        wait=tenacity.wait_exponential(0.1),
-        reraise=True,
-    )(function)
+def heading(title, *contenders):
+    print(f"\n{title:72}" + "".join(f"{name:>26}" for name in contenders))
 
 
-def new_function(backend):
-    """A function with code of its own, so that each run starts with a fresh default budget."""
-
-    async def work():
-        if not await backend.serve():
-            raise RetryableError
-
-    work.__code__ = work.__code__.replace()
-    return work
+def report(workload, plain, ours, *others):
+    """Print each one's successes, attempts for each call and p99 latency, and judge ours."""
+    met = workload.goal.is_met(ours, plain)
+    cells = "".join(f"{outcome!s:>26}" for outcome in (plain, ours, *others))
+    print(f"  {workload.name:70}{cells}{'' if met else '  MISSED'}", flush=True)
+    return met
 
 
-async def offer(scenario, call):
-    """Make the calls on schedule, whatever becomes of them. Gives each one's start, latency and success."""
-    results = []
-
-    async def one(due):
-        try:
-            await call()
-            results.append((due, time.time() - due, True))
-        except (RetryableError, grpc.RpcError):
-            results.append((due, time.time() - due, False))
-
-    began = time.time()
-    async with asyncio.TaskGroup() as group:
-        for index in range(scenario.calls):
-            due = began + index * scenario.interval
-            if scenario.interval and due > time.time():
-                await asyncio.sleep(due - time.time())
-            group.create_task(one(due))
-    return results
+def simulated(drawn):
+    """Every workload, through the decorator on a virtual clock."""
+    for title, table in TABLES.items():
+        heading(title, "budget=None", "default")
+        for workload in table(1):
+            plain, ours = simulate(workload, budget=None), simulate(workload)
+            if workload.name in DRAWN:
+                drawn[DRAWN[workload.name]] = {"budget=None": plain, "default": ours}
+            yield workload.name, report(workload, plain, ours)
 
 
-async def run(scenario, contender, address):
-    if contender in IN_PROCESS:
-        backend = Backend(**scenario.backend)
-        work = new_function(backend)
-        call = {
-            "no retries": work,
-            "tenacity": with_tenacity(work),
-            "anew decorator": retrying(hedge_after=scenario.hedge_after)(work),
-            "anew inline": lambda: retrying(hedge_after=scenario.hedge_after).call(work),
-        }[contender]
-        return await offer(scenario, call), backend.arrivals
-    async with grpc.aio.insecure_channel(address, options=NATIVE if "grpcio" in contender else ()) as raw:
-        key = await raw.unary_unary("/bench/create")(json.dumps(scenario.backend).encode())
-        channel = (
-            wrap_channel(raw, retrying(hedge_after=scenario.hedge_after)) if "anew" in contender else raw
-        )
-        method = channel.unary_unary("/bench/work")
-
-        async def work():
-            await method(key)
-
-        results = await offer(scenario, with_tenacity(work) if "tenacity" in contender else work)
-        return results, json.loads(await raw.unary_unary("/bench/arrivals")(key))
+async def over_grpc(workload, address, native=False, **options):
+    async with grpc.aio.insecure_channel(address, options=NATIVE if native else ()) as raw:
+        await raw.unary_unary("/bench/create")(workload.name.encode())
+        policy = retrying(on=CODES.values(), **workload.options, **options)
+        work = (raw if native else wrap_channel(raw, policy)).unary_unary("/bench/work")
+        jobs = await offer(workload, [lambda job: work(b"%d" % job)], grpc.RpcError)
+        return result(workload, jobs, json.loads(await raw.unary_unary("/bench/arrivals")(b"")))
 
 
-def report(scenario, outcomes):
-    print(f"\n{scenario.name:48}{'succeed':>9}{'load':>9}{'p99':>11}")
-    for contender, (results, arrivals) in outcomes.items():
-        success = sum(ok for _, _, ok in results) / len(results)
-        p99 = sorted(latency for _, latency, _ in results)[len(results) * 99 // 100]
-        print(
-            f"  {contender:46}{success:9.2%}{len(arrivals) / len(results):8.3f}x{p99 * 1000:8,.0f} ms",
-            flush=True,
-        )
+async def real():
+    """A sample of the workloads, through a channel to a server in another process, on the real clock."""
+    heading("Through a channel", "budget=None", "default", "grpcio's retries")
+    verdicts = []
+    async with running() as address:
+        for workload in map(by_name().get, OVER_GRPC):
+            plain, ours = await over_grpc(workload, address, budget=None), await over_grpc(workload, address)
+            # grpcio has no timeout for an attempt, and ignores a hedgingPolicy.
+            native = "" if workload.options else await over_grpc(workload, address, native=True)
+            verdicts.append((f"{workload.name}, through a channel", report(workload, plain, ours, native)))
+    return verdicts + [verdict async for verdict in layers()]
 
 
 async def layers():
-    """Attempts that reach a dead server, for one request."""
+    """Count the attempts that reach a dead server, for one request."""
     calls = 0
 
     async def down(request, context):
@@ -162,63 +119,55 @@ async def layers():
         last = await serve(down)
         first = await serve(forwarding(await serve(forwarding(last))))
         print("\nCalls that reach a dead server, for one request")
-        for name, call in [
-            ("two decorators over a channel", retrying(retrying(last))),
-            ("a chain of three servers", first),
+        for name, call, expected in [
+            ("two decorators over a channel", retrying(retrying(last)), 13),
+            ("a chain of three servers", first, 5),
         ]:
             calls = 0
             with suppress(grpc.RpcError):
                 await call(b"")
             print(f"  {name:46}{calls:9}")
+            yield name, calls == expected
 
 
-def draw(everything):
-    panels = [(SCENARIOS[0], 0.05), (SCENARIOS[2], 1), (SCENARIOS[3], 1)]
+def draw(drawn):
     figure = Figure(figsize=(12, 6), layout="constrained")
-    for (scenario, step), (load, success) in zip(panels, figure.subplots(2, 3, sharex="col").T, strict=True):
-        for contender in OVER_GRPC:
-            results, arrivals = everything[scenario.name][contender]
-            began = min(due for due, _, _ in results)
-            sent = Counter(int((at - began) / step) for at in arrivals)
-            steps = range(max(sent) + 2)
-            style = {
-                "label": contender.removeprefix("gRPC, "),
-                "linewidth": 2.5 if "anew" in contender else 1.2,
-            }
-            load.plot([index * step for index in steps], [sent[index] / step for index in steps], **style)
-            done = sorted(due + latency - began for due, latency, ok in results if ok)
-            shares = [100 * count / len(results) for count in range(len(done) + 1)]
-            success.plot([0, *done, steps[-1] * step], [*shares, shares[-1]], drawstyle="steps-post", **style)
-        load.set(title=scenario.name, ylabel="attempts a second at the server")
-        success.set(xlabel="seconds", ylabel="% of calls that have succeeded", ylim=(-3, 103))
+    for (title, results), (load, success) in zip(
+        drawn.items(), figure.subplots(2, 3, sharex="col").T, strict=True
+    ):
+        for label, outcome in results.items():
+            sent = Counter(int(at) for at in outcome.arrivals)
+            done = Counter(int(job.ended) for job in outcome.every_job if job.answered)
+            seconds = range(min(20, int(results["default"].arrivals[-1]) + 1) + 1)
+            for axes, counts in (load, sent), (success, done):
+                axes.stairs(
+                    [counts[second] for second in seconds[:-1]],
+                    seconds,
+                    baseline=None,
+                    label=label,
+                    linewidth=2,
+                )
+        load.set(title=title, ylabel="attempts a second at the server", ylim=(0, None))
+        success.set(xlabel="seconds", ylabel="calls that succeed, a second")
     figure.axes[0].legend()
     figure.savefig(Path(__file__).parents[1] / "docs" / "load.png", dpi=80)
 
 
-async def main():
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["virtual", "real"], help="the clock whose workloads to run")
+    only = parser.parse_args().only
     header()
     logging.disable()
-    everything = {}
-    async with running() as address:
-        lone = {
-            name: asyncio.create_task(run(LONE, name, address)) for name in ("anew decorator", OVER_GRPC[-1])
-        }
-        await asyncio.sleep(1)
-        for scenario in SCENARIOS:
-            # tenacity has no hedging, and grpcio ignores a hedgingPolicy.
-            names = [
-                n
-                for n in IN_PROCESS + OVER_GRPC
-                if not scenario.hedge_after or "anew" in n or "no retries" in n
-            ]
-            outcomes = everything[scenario.name] = {
-                name: await run(scenario, name, address) for name in names
-            }
-            report(scenario, outcomes)
-        report(LONE, {name: await task for name, task in lone.items()})
-    await layers()
-    draw(everything)
+    verdicts, drawn = [], {}
+    if only != "real":
+        verdicts += simulated(drawn)
+        draw(drawn)
+    if only != "virtual":
+        verdicts += asyncio.run(real())
+    if missed := [name for name, met in verdicts if not met]:
+        sys.exit("\n  ".join(["Missed:", *missed]))
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

@@ -12,7 +12,10 @@ from contextlib import asynccontextmanager
 
 import grpc
 
+from anew import RetryableError
 from anew.grpc import Once, server_interceptor
+from benchmarks.services import Backend, ThrottledError
+from benchmarks.workloads import by_name
 
 # By default, a server cancels much of a burst of 10,000 calls.
 OPTIONS = [
@@ -20,30 +23,17 @@ OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 ]
 LARGE = [("grpc.max_receive_message_length", -1)]
-
-
-class Backend:
-    """A service in trouble, which notes when each attempt arrives."""
-
-    def __init__(self, blip=0.0, period=1e9, failing=0.0, slow=0.0, takes=0.005):
-        self.blip, self.period, self.failing, self.slow, self.takes = blip, period, failing, slow, takes
-        self.arrivals, self._first, self._random = [], None, random.Random(0)
-
-    async def serve(self):
-        """Whether this attempt succeeds. A blip starts with the first attempt of each period."""
-        now = time.time()
-        self.arrivals.append(now)
-        if self._first is None or now - self._first > self.period / 2:
-            self._first = now
-        fails = now - self._first < self.blip or self._random.random() < self.failing
-        await asyncio.sleep(0.5 if self._random.random() < self.slow else self.takes)
-        return not fails
+CODES = {
+    RetryableError: grpc.StatusCode.UNAVAILABLE,
+    TimeoutError: grpc.StatusCode.DEADLINE_EXCEEDED,
+    ThrottledError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
 
 
 class Service:
     def __init__(self):
-        self._backends, self._random = {}, random.Random()
         self._charged = set()
+        self._backend, self._random = None, random.Random()
 
     async def _maybe_fail(self, context):
         """Fail at the rate that the call's `trouble` header asks for."""
@@ -100,17 +90,19 @@ class Service:
         return request
 
     async def create(self, request, context):
-        key = b"%d" % len(self._backends)
-        self._backends[key] = Backend(**json.loads(request))
-        return key
+        """Start a fresh service for the workload of this name."""
+        self._backend = Backend(by_name()[request.decode()].service())
+        return b""
 
     async def work(self, request, context):
-        if not await self._backends[request].serve():
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "down")
+        try:
+            await self._backend.serve(int(request))
+        except tuple(CODES) as error:
+            await context.abort(CODES[type(error)], "in trouble")
         return b""
 
     async def arrivals(self, request, context):
-        return json.dumps(self._backends[request].arrivals).encode()
+        return json.dumps(self._backend.arrivals).encode()
 
 
 SHAPES = {

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from anew import retrying
 from anew.grpc import server_interceptor, wrap_channel
-from benchmarks.server import CODES, running
+from benchmarks.server import CODES, SCALE, running
 from benchmarks.timing import header
 from benchmarks.traffic import offer, result, simulate
 from benchmarks.workloads import TABLES, by_name
@@ -77,10 +77,10 @@ async def over_grpc(workload, address, native=False, **options):
 
 async def real():
     """A sample of the workloads, through a channel to a server in another process, on the real clock."""
-    heading("Through a channel", "budget=None", "default", "grpcio's retries")
+    heading(f"Through a channel, at {SCALE:.0%} of the size", "budget=None", "default", "grpcio's retries")
     verdicts = []
     async with running() as address:
-        for workload in map(by_name().get, OVER_GRPC):
+        for workload in map(by_name(SCALE).get, OVER_GRPC):
             plain, ours = await over_grpc(workload, address, budget=None), await over_grpc(workload, address)
             # grpcio has no timeout for an attempt, and ignores a hedgingPolicy.
             native = "" if workload.options else await over_grpc(workload, address, native=True)

@@ -23,6 +23,7 @@ OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 ]
 LARGE = [("grpc.max_receive_message_length", -1)]
+SCALE = 0.2  # Of the workloads. At full size, two cores cannot make the RPCs on time.
 CODES = {
     RetryableError: grpc.StatusCode.UNAVAILABLE,
     TimeoutError: grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -91,7 +92,7 @@ class Service:
 
     async def create(self, request, context):
         """Start a fresh service for the workload of this name."""
-        self._backend = Backend(by_name()[request.decode()].service())
+        self._backend = Backend(by_name(SCALE)[request.decode()].service())
         return b""
 
     async def work(self, request, context):

@@ -98,7 +98,8 @@ class Rationing:
                 return
             self._clean += 1
             # A service without a backlog is not buried in stale work, so the queue may offer it more.
-            self._earn(0.8 if self._queue and not self._backlogged else 0.1)
+            has_room = not self._backlogged or self._fails_in < _PROMPT
+            self._earn(0.8 if self._queue and has_room else 0.1)
         else:
             if ticket.started is not None:
                 if answered:

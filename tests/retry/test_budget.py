@@ -31,7 +31,7 @@ class Call:
     name, runtime = "work", SimpleNamespace(signal=Signal)
 
     def __init__(self, attempts=1):
-        self.attempts, self.verdict = attempts, None
+        self.attempts, self.verdict, self.wakes = attempts, None, 0
 
 
 class Scene:
@@ -68,6 +68,7 @@ class Scene:
         self.now = until
 
     def _resume(self, call, waiting):
+        call.wakes += 1
         try:
             self._held[call] = waiting, waiting.send(None)
         except StopIteration as stop:
@@ -168,10 +169,10 @@ def test_an_ordinary_blip_leaves_the_budget_at_rest(scene):
 
 @pytest.mark.parametrize(
     ("took", "latency", "clean", "released"),
-    [(0.005, 0.001, 6, 17), (1, 0.2, 5, 29), (1, 0.3, 4, 13), (1, 0.3, 5, 4), (1, 1.1, 5, 13)],
+    [(0.005, 0.001, 6, 17), (1, 0.2, 5, 29), (1, 0.3, 4, 13), (1, 0.3, 5, 4), (1, 1.1, 5, 13), (8, 3, 5, 4)],
 )
 def test_answered_retries_release_more_the_less_backlog_they_show(scene, took, latency, clean, released):
-    first, _, held = scene.queue(40, took=took)
+    first, _, held = scene.queue(40, took=took, schedule=inf)
     scene.wait(latency)
     scene.end(times=clean)
     for call in first:
@@ -235,7 +236,7 @@ def test_a_batch_that_pacing_does_not_serve_gets_its_attempts(scene, answered, d
 
 @pytest.mark.parametrize(
     ("late", "took", "served", "verdict"),
-    [(10, 2, 0, LATER), (11, 2, 0, NO), (11, 2, 1, LATER), (30, 9, 0, LATER)],
+    [(10, 2, 0, LATER), (11, 2, 0, NO), (11, 2, 1, LATER), (12, 2, 1, NO), (30, 9, 0, LATER)],
 )
 def test_overdue_calls_give_up_when_new_ones_outnumber_those_served(scene, late, took, served, verdict):
     first, _, held = scene.queue(5, took=9)
@@ -246,6 +247,38 @@ def test_overdue_calls_give_up_when_new_ones_outnumber_those_served(scene, late,
     scene.end(Outcome.EXHAUSTED if served else Outcome.ABANDONED, first[0])
     newcomers = [scene.fail(took=took) for _ in range(late - 1)]
     assert held[-1].verdict is verdict and newcomers[-1].verdict is LATER
+
+
+def test_a_schedule_ends_behind_an_endless_call(scene):
+    scene.queue(1, took=9, schedule=inf)
+    call = scene.fail(took=9)
+    scene.wait(2.01)
+    assert call.verdict is YES
+
+
+def test_held_calls_wake_rarely(scene):
+    first, _, held = scene.queue(5, took=99)
+    scene.wait(1)
+    for _ in range(10):
+        scene.fail(took=99)
+    assert held[0].wakes == 1
+    for call in first:
+        scene.end(SUCCESS, call)
+        scene.wait(4)
+        held.append(scene.fail(took=99))
+    assert max(call.wakes for call in held) <= 6  # In 40 s, with 30 outcomes and arrivals.
+
+
+def test_a_success_is_heard_after_one_exhausted_call(scene):
+    scene.end(Outcome.EXHAUSTED)
+    assert scene.budget.listening
+
+
+def test_a_call_is_not_alone_beside_the_probe(scene):
+    scene.end(Outcome.EXHAUSTED, times=16)
+    probe = scene.fail(FAILURE)
+    scene.end(Outcome.ABANDONED)
+    assert scene.fail(FAILURE).verdict is SKIP and scene.fail(FAILURE, probe).verdict is YES
 
 
 def test_a_deadline_ends_a_wait_behind_an_endless_call(scene):

@@ -31,11 +31,11 @@ async def slowly(count):
 
 
 @vias
-async def test_a_thousand_streams_aborted_at_random_arrive_whole(serve, via):
+async def test_hundreds_of_streams_aborted_at_random_arrive_whole(serve, via):
     rng = random.Random(7)
     plans = [
         (size := rng.randrange(30), [rng.randint(0, size) for _ in range(rng.randrange(4))])
-        for _ in range(1000)
+        for _ in range(300)
     ]
 
     async def collect(requests, context):

@@ -151,7 +151,7 @@ async def main(minutes="10", control=""):
         channels = [connect()]
     server = asyncio.create_task(restart(address, random.Random(0)))
     await phase(channels, ["echo"], float(minutes) * 30, outcomes, 0)
-    await phase(channels, ["echo", "split", "join", "chat"], float(minutes) * 30, outcomes, 500)
+    await phase(channels, ["echo", "split", "join", "chat"], float(minutes) * 30, outcomes, 750)
     server.cancel()
     await asyncio.gather(server, *(channel.close() for channel in channels), return_exceptions=True)
     for outcome, count in outcomes.most_common():

@@ -203,6 +203,11 @@ def has_interceptors(channel: Any, shape: str) -> bool:
     return bool(getattr(channel, f"_{shape}_interceptors", True))
 
 
+def interceptors_of(channel: Any) -> list[Any]:
+    shapes = "unary_unary", "unary_stream", "stream_unary", "stream_stream"
+    return [each for shape in shapes for each in getattr(channel, f"_{shape}_interceptors", None) or ()]
+
+
 def loop_of(channel: Any) -> asyncio.AbstractEventLoop:
     """A channel belongs to one event loop, which need not be running yet."""
     return getattr(channel, "_loop", None) or asyncio.get_running_loop()

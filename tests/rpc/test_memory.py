@@ -8,9 +8,9 @@ import pytest
 from grpc.aio import AioRpcError
 
 from anew import retrying
-from anew.grpc.client.invocation import Invocation
 from anew.grpc.client.logical import LogicalCall
 from anew.grpc.client.rpc import Rpc
+from anew.grpc.client.sender import Sender
 from anew.retry.run import Run
 from anew.testing import Fault
 from tests.rpc.test_retries import DOWN, vias
@@ -28,7 +28,7 @@ def no_collector():
 
 
 def ours():
-    return [item for item in gc.get_objects() if type(item) in (LogicalCall, Invocation, Rpc, Run)]
+    return [item for item in gc.get_objects() if type(item) in (LogicalCall, Sender, Rpc, Run)]
 
 
 @vias

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from anew import RetryableError, retrying
-from anew.grpc import wrap_channel
+from anew.grpc import Once, server_interceptor, wrap_channel
 from tests.rpc.test_retries import DOWN, failure, vias
 from tests.rpc.test_transparency import Hanging, shapes
 from tests.support.flaky import note
@@ -271,3 +271,35 @@ async def test_once_is_refused_where_it_cannot_hold(serve):
         server.stub(once=["/test.Notes/Get"], methods={"/test.notes/get": None})
     server.fail(DOWN)
     assert await finish(start(server.stub(once="/test.Notes/"), "List")) == [0, 1, 2]
+
+
+@vias
+async def test_a_second_layer_on_one_channel_is_refused(serve, via):
+    with pytest.raises(ValueError, match="wrap the plain channel once"):
+        wrap_channel((await serve()).channel(via, methods=ONCE))
+
+
+@both
+async def test_a_callers_own_key_counts_once_the_server_has_stopped_de_duplicating(serve, via):
+    class Rollback(grpc.aio.ServerInterceptor):
+        inner = server_interceptor(once=Once("/test.Notes/Get", caller=None))
+
+        async def intercept_service(self, continuation, details):
+            return await (
+                self.inner.intercept_service(continuation, details) if self.inner else continuation(details)
+            )
+
+    rollback = Rollback()
+    server = await serve(rollback)
+    stub = server.stub(via, once="/test.Notes/Get")
+    await stub.Get(Note())
+    rollback.inner, before = None, server.calls
+
+    @EAGER
+    async def order():
+        await stub.Get(Note(), metadata=[("idempotency-key", "order-17")])
+        raise RetryableError
+
+    with pytest.raises(RetryableError):
+        await order()
+    assert server.calls == before + 1

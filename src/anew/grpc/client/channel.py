@@ -11,10 +11,11 @@ import grpc
 from anew import quirks
 from anew.grpc.client import shapes
 from anew.grpc.client.connection import Connection
-from anew.grpc.client.invocation import Invocation, Method
+from anew.grpc.client.interceptors import RetryingInterceptor
 from anew.grpc.client.logical import LogicalCall
 from anew.grpc.client.messages import Serializer, as_bytes, as_copies, is_proto_plus
 from anew.grpc.client.routes import BUFFER_LIMIT, Methods, Router
+from anew.grpc.client.sender import Method, Sender
 from anew.grpc.client.service_config import ServiceConfig
 from anew.retry import checks
 from anew.retry.policy import Policy
@@ -46,6 +47,13 @@ def wrap_channel(
         raise TypeError(
             f"wrap_channel takes an async channel, from grpc.aio.insecure_channel() or secure_channel(); "
             f"got {type(channel).__module__}.{type(channel).__name__}"
+        )
+    # Each layer would repeat the methods that only the other knows to be send-once or once-only.
+    below = channel, *quirks.interceptors_of(channel)
+    if any(isinstance(layer, RetryingChannel | RetryingInterceptor) for layer in below):
+        raise ValueError(
+            "this channel has anew's retries already, from wrap_channel() or client_interceptors(); "
+            "wrap the plain channel once, with all the options"
         )
     connection = Connection(channel, checks.seconds("reconnect_timeout", reconnect_timeout))
     return RetryingChannel(channel, Router(policy, methods, once, service_config, buffer_limit), connection)
@@ -99,10 +107,10 @@ class _UnaryRequest(_MultiCallable):
     ) -> Any:
         if self._calls.closed or self._check:
             self._prepare()
-        invocation = Invocation(
+        sender = Sender(
             self._how, self._native, request, timeout, metadata, credentials, wait_for_ready, compression
         )
-        call = LogicalCall(invocation, self._calls.loop, self._calls)
+        call = LogicalCall(sender, self._calls.loop, self._calls)
         call.start()
         return self._view(call)
 
@@ -118,10 +126,10 @@ class _StreamRequest(_MultiCallable):
         compression: Any = None,
     ) -> Any:
         self._prepare()
-        invocation = Invocation(
+        sender = Sender(
             self._how, self._native, None, timeout, metadata, credentials, wait_for_ready, compression
         )
-        call = LogicalCall(invocation, self._calls.loop, self._calls)
+        call = LogicalCall(sender, self._calls.loop, self._calls)
         call.start(request_iterator)
         return self._view(call)
 

@@ -8,10 +8,10 @@ import grpc
 
 from anew import quirks
 from anew.grpc.client import shapes
-from anew.grpc.client.invocation import Invocation, Method
 from anew.grpc.client.logical import LogicalCall
 from anew.grpc.client.messages import as_copies
 from anew.grpc.client.routes import BUFFER_LIMIT, Methods, Router
+from anew.grpc.client.sender import Method, Sender
 from anew.grpc.client.service_config import ServiceConfig
 from anew.retry.policy import Policy
 from anew.retry.runtime import running_task
@@ -67,7 +67,7 @@ def _method(router: Router, writes: bool, reads: bool, name: str | bytes) -> Met
     return Method(route, _COPIES, writes, reads, None, _channel_state)
 
 
-class _Interceptor:
+class RetryingInterceptor:
     _view: Any
 
     def __init__(self, router: Router) -> None:
@@ -76,7 +76,7 @@ class _Interceptor:
         self._calls: set[LogicalCall] = set()  # An event loop does not keep a waiting task alive.
 
     async def _intercept(self, continuation: Any, details: Any, request: Any) -> Any:
-        invocation = Invocation(
+        sender = Sender(
             self._method(details.method),
             partial(_transmit, continuation, details),
             request,
@@ -88,7 +88,7 @@ class _Interceptor:
         )
         task = running_task()
         assert task is not None
-        call = LogicalCall(invocation, task.get_loop(), self._calls)
+        call = LogicalCall(sender, task.get_loop(), self._calls)
         if not self._writes:
             await call.start_intercepted()
             return self._view(call)
@@ -96,21 +96,21 @@ class _Interceptor:
         return self._view(call, quirks.guard_writes(continuation, _COPIES.freeze))
 
 
-class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):
+class _UnaryUnary(RetryingInterceptor, grpc.aio.UnaryUnaryClientInterceptor):
     _view = shapes.UnaryUnaryCall
-    intercept_unary_unary: Any = _Interceptor._intercept
+    intercept_unary_unary: Any = RetryingInterceptor._intercept
 
 
-class _UnaryStream(_Interceptor, grpc.aio.UnaryStreamClientInterceptor):
+class _UnaryStream(RetryingInterceptor, grpc.aio.UnaryStreamClientInterceptor):
     _view = shapes.UnaryStreamCall
-    intercept_unary_stream: Any = _Interceptor._intercept
+    intercept_unary_stream: Any = RetryingInterceptor._intercept
 
 
-class _StreamUnary(_Interceptor, grpc.aio.StreamUnaryClientInterceptor):
+class _StreamUnary(RetryingInterceptor, grpc.aio.StreamUnaryClientInterceptor):
     _view = shapes.StreamUnaryCall
-    intercept_stream_unary: Any = _Interceptor._intercept
+    intercept_stream_unary: Any = RetryingInterceptor._intercept
 
 
-class _StreamStream(_Interceptor, grpc.aio.StreamStreamClientInterceptor):
+class _StreamStream(RetryingInterceptor, grpc.aio.StreamStreamClientInterceptor):
     _view = shapes.StreamStreamCall
-    intercept_stream_stream: Any = _Interceptor._intercept
+    intercept_stream_stream: Any = RetryingInterceptor._intercept

@@ -11,10 +11,10 @@ from grpc.aio import AioRpcError
 
 from anew import quirks
 from anew.grpc.client.driver import Driver
-from anew.grpc.client.invocation import Invocation
 from anew.grpc.client.progress import Progress
 from anew.grpc.client.replay import Requests
 from anew.grpc.client.rpc import Rpc
+from anew.grpc.client.sender import Sender
 from anew.grpc.client.statuses import make_status
 from anew.retry import clock
 from anew.retry.run import first_try_succeeded
@@ -33,28 +33,28 @@ class LogicalCall(Progress):
     _hedge_timer: asyncio.TimerHandle | None = None
 
     def __init__(
-        self, invocation: Invocation, loop: asyncio.AbstractEventLoop, open_calls: "set[LogicalCall]"
+        self, sender: Sender, loop: asyncio.AbstractEventLoop, open_calls: "set[LogicalCall]"
     ) -> None:
-        self.invocation, self._loop, self._open_calls = invocation, loop, open_calls
+        self.sender, self._loop, self._open_calls = sender, loop, open_calls
         self._context = copy_context()
 
     def start(self, request_iterator: Any = None) -> None:
-        invocation = self.invocation
-        if invocation.undriven_timeout <= 0:
+        sender = self.sender
+        if sender.undriven_timeout <= 0:
             return self._drive(None, request_iterator)
-        self.first = invocation.send(invocation.request, invocation.undriven_timeout, 0)
+        self.first = sender.send(sender.request, sender.undriven_timeout, 0)
         self._open_calls.add(self)
-        if (delay := invocation.plan.options.hedge_after) is not None:
+        if (delay := sender.plan.options.hedge_after) is not None:
             self._hedge_timer = self._loop.call_later(min(delay, quirks.LONGEST_TIMEOUT), self._take_over)
         quirks.on_end(self.first, self._first_ended)
 
     async def start_intercepted(self) -> None:
         """Behind interceptors, starting a first try takes an await, which may last as long as the RPC."""
-        invocation = self.invocation
-        if invocation.undriven_timeout <= 0 or invocation.plan.options.hedge_after is not None:
+        sender = self.sender
+        if sender.undriven_timeout <= 0 or sender.plan.options.hedge_after is not None:
             return self._drive(None)
         try:
-            self.first = await invocation.send(invocation.request, invocation.undriven_timeout, 0)
+            self.first = await sender.send(sender.request, sender.undriven_timeout, 0)
         except Exception as error:
             return self._drive(error)
         self._open_calls.add(self)
@@ -66,9 +66,9 @@ class LogicalCall(Progress):
             return
         if (trailers := quirks.trailers_if_ok(self.first)) is None:
             return self._take_over()
-        invocation = self.invocation
-        first_try_succeeded(invocation.plan, (invocation.request,))
-        invocation.ended_ok(trailers)
+        sender = self.sender
+        first_try_succeeded(sender.plan, (sender.request,))
+        sender.ended_ok(trailers)
         self.finish(FIRST_TRY_OK)
 
     def _take_over(self) -> None:
@@ -78,29 +78,29 @@ class LogicalCall(Progress):
             self._drive(first)
 
     def _drive(self, first: Any, request_iterator: Any = None) -> None:
-        invocation, method = self.invocation, self.invocation.method
+        sender, method = self.sender, self.sender.method
         self._open_calls.add(self)
-        self.at_commit(invocation.release)
+        self.at_commit(sender.release)
         if method.streams_requests:
             self.requests = Requests(self, method.keeper, method.route.buffer_limit)
             self.is_pumped = request_iterator is not None
             if self.is_pumped:
                 self.spawn(self.requests.pump(request_iterator))
-        self.spawn(Driver(invocation, self, self.requests, first).drive(self._answered))
+        self.spawn(Driver(sender, self, self.requests, first).drive(self._answered))
 
     def _answered(self, rpc: Rpc) -> None:
         self.answer = rpc
         self.wake()
 
     def time_remaining(self) -> float | None:
-        limit = self.invocation.limit()
+        limit = self.sender.limit()
         return None if limit == inf else max(0.0, limit - clock.now())
 
     def interrupt(self, cancellation: asyncio.CancelledError) -> None:
         """The caller was cancelled while it waited. A timeout may yet make an error of that."""
         self.cancel()
-        if self.invocation.effect:
-            self.invocation.effect.settle(cancellation)
+        if self.sender.effect:
+            self.sender.effect.settle(cancellation)
 
     def abandon(self) -> None:
         """Cancel from a finaliser, which may run in any thread, or after the event loop has closed."""
@@ -110,7 +110,7 @@ class LogicalCall(Progress):
 
     def finish(self, status: AioRpcError) -> None:
         self._open_calls.discard(self)
-        self.invocation.release()
+        self.sender.release()
         if self._hedge_timer is not None:
             self._hedge_timer.cancel()
         if status is FIRST_TRY_OK:
@@ -118,6 +118,6 @@ class LogicalCall(Progress):
         first, self.first, self.requests = self.first, None, None
         if first is not None:
             quirks.cancel(first)
-        if self.invocation.effect:
-            self.invocation.effect.settle(self.error)
+        if self.sender.effect:
+            self.sender.effect.settle(self.error)
         Progress.finish(self, status)

@@ -1,4 +1,4 @@
-"""What the caller asked for, and how to send one attempt of it."""
+"""Sending the attempts of one call, as its caller asked for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Method:
     state: Callable[[Any], grpc.ChannelConnectivity | None]
 
 
-class Invocation:
+class Sender:
     """`transmit` is a native multicallable, or a function like one that gives an awaitable of the call."""
 
     __slots__ = (
@@ -124,7 +124,7 @@ class Invocation:
         if (connection := self.method.connection) is not None and connection.is_dead:
             connection.revive()
         if self.effect is not None:
-            self.effect.protocol.succeeded(trailers)
+            self.effect.succeeded(trailers)
         elif trailers:
             hear_remote(self.method.route.name, trailers)
 

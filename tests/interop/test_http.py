@@ -325,3 +325,9 @@ async def test_attempt_timeout_does_not_repeat_a_post(name, on, method, web):
     with pytest.raises(TimeoutError):
         await request()
     assert len(tries) == 2 if method == "GET" else len(web.methods) <= 1
+
+
+async def test_a_post_that_is_not_repeated_says_why(send, web):
+    with pytest.raises(Exception) as caught:
+        await retrying(on=is_transient).call(send, web.play(502), "POST")
+    assert "Idempotency-Key" in caught.value.__notes__[-1] and len(web.methods) == 1

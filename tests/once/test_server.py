@@ -232,7 +232,7 @@ async def test_a_handler_that_passes_its_timeout_is_unknown(shop, caplog):
     shop.gate.clear()
     for stub in [await shop.bare(timeout=0.03) for _ in range(2)]:
         assert await refused(stub.Get(Note(), metadata=key("a"))) == ("DEADLINE_EXCEEDED", "unknown", "-1")
-    assert shop.charges == 1 and "TimeoutError, so its outcome is unknown" in caplog.text
+    assert shop.charges == 1 and "timeout of 0.03 s, so its outcome is unknown" in caplog.text
 
 
 async def test_a_record_expires(shop):
@@ -264,7 +264,7 @@ async def test_a_call_without_a_key_is_ordinary_unless_it_is_a_retry(shop):
     stub = await shop.bare()
     assert [(await stub.Get(Note())).number for _ in range(2)] == [1, 2]
     call = stub.Get(Note(), metadata=[("anew-previous-attempts", "1")])
-    assert await refused(call) == ("FAILED_PRECONDITION", "refused", "-1") and "once=" in await call.details()
+    assert await refused(call) == ("UNKNOWN", "refused", "-1") and "once=" in await call.details()
 
 
 async def test_a_server_that_does_not_deduplicate_refuses_a_client_that_thinks_so(own_shop):

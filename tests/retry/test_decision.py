@@ -75,6 +75,7 @@ def test_waits_and_their_limits(change, verdict):
         (Ending.ERROR, None, Advice(), None),
         (Ending.ATTEMPT_TIMEOUT, True, Advice(), Outcome.OVERLOAD),
         (Ending.TIMEOUT, True, Advice(), Outcome.HUNG),
+        (Ending.FINAL, False, Advice(timed_out=True), Outcome.ANSWER),
         (Ending.NOT_MADE, True, Advice(), None),
     ],
 )

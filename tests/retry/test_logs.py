@@ -69,7 +69,7 @@ async def test_a_storm_is_a_few_lines_and_then_counts_that_add_up(caplog):
     assert len(caplog.records) == 10 + len(summaries(caplog)) == 13
     for sort in ("retries", "give-ups"):
         assert sum(counts[sort] for counts in summaries(caplog)) == 1200 - 5
-    assert "more give-ups; the last error was RetryableError" in caplog.records[-1].getMessage()
+    assert "more; the last error was RetryableError" in caplog.records[-1].getMessage()
 
 
 @on_asyncio

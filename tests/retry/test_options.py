@@ -295,3 +295,10 @@ def test_gates_are_told_how_long_the_rest_of_a_schedule_takes(wait, max_wait, co
     schedule = Schedule(wait, max_wait, None)
     schedule.next(None, NO_ADVICE)
     assert schedule.span(count) == pytest.approx(span)
+
+
+@on_asyncio
+async def test_the_note_names_a_hint_that_was_too_long():
+    with pytest.raises(StatusError) as caught:
+        await retrying().call(Flaky(1, retry_info(120)))
+    assert "asked for 120 s" in note(caught.value)

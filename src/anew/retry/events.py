@@ -36,6 +36,7 @@ class Reason(StrEnum):
     LAYERS = "layers"
     BREAKER = "breaker"
     COMMITTED = "committed"
+    UNSAFE_REQUEST = "unsafe_request"
     SPENT_INPUT = "spent_input"
     CALLBACK = "callback"
     CANCELLED = "cancelled"

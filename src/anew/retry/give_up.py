@@ -18,14 +18,15 @@ _PREFIX = "anew: "
 _WHY = {
     Reason.ATTEMPTS: "no attempts were left",
     Reason.SCHEDULE: "the wait generator ended",
-    Reason.DEADLINE: "the next wait would have passed the deadline, or 60 s for a hint without one",
+    Reason.DEADLINE: "the next wait would have passed the deadline",
     Reason.TIMEOUT: "the timeout expired",
-    Reason.NOT_RETRYABLE: "this error is not one that `on` accepts",
+    Reason.NOT_RETRYABLE: "this error is not one to retry",
     Reason.REFUSED: "the server asked not to be retried",
     Reason.SEND_ONCE: (
         "it may have sent an RPC that is never sent twice (a method mapped to None, or a once-only call "
         "without a key of yours); retry the steps around that RPC, or pass idempotent=True if that is safe"
     ),
+    Reason.UNSAFE_REQUEST: "a POST or PATCH may have run; it is sent again only with an Idempotency-Key",
     Reason.LAYERS: "its retries ran out in an earlier attempt of an outer layer, so it gets one try",
     Reason.BUDGET: "so many calls are failing that the retry budget held this one back",
     Reason.BREAKER: "the breaker is open",

@@ -23,6 +23,7 @@ _SORTS = {
     "recoveries": (INFO, "recovered on attempt {attempt} after {elapsed:.3f} s"),
     "hedges": (INFO, "attempt {attempt} is slow; starting another beside it"),
     "failed callbacks": (ERROR, ""),
+    "unknown outcomes": (WARNING, ""),
     "polls": (DEBUG, "not ready after attempt {attempt} ({reason})"),
 }
 
@@ -83,6 +84,11 @@ def log_callback_error(operation: str, callback: str, error: Exception) -> None:
         error.__suppress_context__ = True
         details = error if error.__cause__ is None else None
         logger.error("%s: %s failed with %s", operation, callback, label(error), exc_info=details)
+
+
+def log_unknown_outcome(method: str) -> None:
+    if _is_among_first(method, "unknown outcomes", None):
+        logger.warning("%s: the outcome of a once-only call is unknown; its error has the key", method)
 
 
 @atexit.register
@@ -154,7 +160,7 @@ def _end_period(operation: str, now: float) -> None:
 
 def _summarise(operation: str, period: _Period) -> None:
     if period.left_out:
-        counts = ", ".join(f"{count:,} more {sort}" for sort, count in period.left_out.items())
+        counts = ", ".join(f"{sort}: {count:,} more" for sort, count in period.left_out.items())
         last = period.last_error and f"; the last error was {period.last_error}"
         extra = {"anew_kind": "summary", "anew_operation": operation, "anew_counts": dict(period.left_out)}
         logger.log(

@@ -13,15 +13,15 @@ _CUT_SHORT = (408, 502, 504)
 
 
 def _answered(error: Any, status: int, headers: Any, request: Any, earlier: Sequence[Any] = ()) -> Symptom:
-    transient = (status in _TURNED_AWAY or status in _CUT_SHORT) and may_repeat(
-        error, request, may_have_run=status in _CUT_SHORT, earlier=earlier
-    )
-    return Symptom(transient, str(int(status)), status in (408, 504), status in (429, 529), headers)
+    passing = status in _TURNED_AWAY or status in _CUT_SHORT
+    unsafe = passing and not may_repeat(error, request, may_have_run=status in _CUT_SHORT, earlier=earlier)
+    timed_out, throttled = status in (408, 504), status in (429, 529)
+    return Symptom(passing and not unsafe, str(int(status)), timed_out, throttled, headers, unsafe)
 
 
 def _unanswered(error: Any, symptom: Symptom, request: Any = None, *, sent: bool = True) -> Symptom:
     if symptom.transient and not may_repeat(error, request, may_have_run=sent):
-        return Symptom(False, symptom.code, symptom.timed_out)
+        return Symptom(False, symptom.code, symptom.timed_out, unsafe=True)
     return symptom
 
 

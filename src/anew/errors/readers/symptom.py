@@ -12,6 +12,7 @@ class Symptom:
     timed_out: bool = False
     throttled: bool = False
     headers: Any = None  # Those of the HTTP response, where there was one.
+    unsafe: bool = False  # It would be transient, but for a request that must not be repeated.
 
 
 SymptomReader = Callable[[Any], Symptom]

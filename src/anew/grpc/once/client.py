@@ -22,6 +22,7 @@ from anew.grpc.once.protocol import (
     is_key,
 )
 from anew.retry import clock
+from anew.retry.events import logger
 
 # gRPC itself gives these codes to calls whose handler has run. Any other is somebody's answer.
 _AMBIGUOUS = (
@@ -39,13 +40,15 @@ _ADOPTIONS = 2  # Replicas that each have their own store would send a call roun
 class Next(Enum):
     AGAIN = auto()  # Send another attempt at once. The last one was a handshake, and no failure.
     RETRY = auto()  # Another attempt is safe. The policy decides.
+    ANSWERED = auto()  # The error is the handler's recorded outcome.
     STOP = auto()
 
 
 class Ledger:
     """What a channel knows of one once-only method: the server's store and clock, and where keys went."""
 
-    def __init__(self) -> None:
+    def __init__(self, method: str) -> None:
+        self._method, self._has_warned = method, False
         self.store = NO_STORE
         self._offset = 0.0
         # A later call may bring a caller's own key again, and must not take it to another store. So each
@@ -55,6 +58,9 @@ class Ledger:
     def hear(self, trailers: dict[str, Any]) -> None:
         time = trailers.get(TIME, "")
         self.store = trailers.get(STORE, NO_STORE)
+        if self.store == NO_STORE and not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s is in once=, but its server does not de-duplicate it", self._method)
         if time.isdecimal():
             self._offset = float(time) - clock.now() * 1000
 
@@ -125,7 +131,7 @@ class OnceCall:
         if verdict in (Verdict.DONE, Verdict.UNKNOWN):
             self._reached_record()
             self._answered, self._lost = verdict == Verdict.DONE, verdict == Verdict.UNKNOWN
-            return Next.STOP
+            return Next.ANSWERED if self._answered else Next.STOP
         if verdict in (Verdict.REFUSED, Verdict.STALE):
             self._doubts -= 1
             self._count(-1)

@@ -75,6 +75,7 @@ class RedisStore:
         self._queue: deque[_Command] = deque()
         self._held: set[bytes] = set()  # Claims that may be in Redis and have not been settled.
         self._number = 0
+        self._id: str | None = None
         self._next_beat = 0.0
         self._trouble: str | None = None
         self._sender: asyncio.Task[None] | None = None
@@ -196,6 +197,9 @@ class RedisStore:
     def _deliver(self, reply: bytes, answers: "list[asyncio.Future[Lookup] | None]") -> None:
         self._report(_REFUSALS.get(reply[:1]))
         store, end = reply[1:17].decode(), 17
+        if self._id not in (None, store):
+            logger.warning("Redis has restarted, failed over or been flushed; once-only records may be lost")
+        self._id = store
         for answer in filter(None, answers):
             start = end + 4
             end = start + int.from_bytes(reply[end:start])
@@ -213,7 +217,7 @@ class RedisStore:
         if trouble is not self._trouble:
             self._trouble = trouble
             if trouble is None:
-                logger.info("once-only calls are accepted again")
+                logger.warning("once-only calls are accepted again")
             else:
                 logger.warning("%s%s", trouble, f" ({type(error).__name__})" if error else "")
 

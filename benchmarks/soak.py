@@ -1,8 +1,8 @@
 """Mixed RPCs under random aborts, cancellations, deadlines and server restarts.
 
 Arguments: the minutes to run (10), and `bare` for a control run without anew's channels. The first half has
-unary RPCs, hedged and once-only ones among them, and resident memory must stay flat. The second adds
-streams. grpcio leaks some hundred bytes for each stream that is cut, so there it may grow by that much.
+unary RPCs, hedged and once-only ones among them, and the second adds streams. In each, resident memory
+must stay flat.
 """
 
 import asyncio
@@ -109,7 +109,7 @@ async def restart(address, rng):
         await asyncio.sleep(rng.uniform(0, 1.5))
 
 
-async def phase(channels, shapes, seconds, outcomes, bytes_a_call):
+async def phase(channels, shapes, seconds, outcomes):
     samples, process = [], psutil.Process()
     print(", ".join(shapes))
     for _ in range(6):  # Between periods every call has ended, so whatever remains has leaked.
@@ -122,8 +122,8 @@ async def phase(channels, shapes, seconds, outcomes, bytes_a_call):
         counts = outcomes.total(), len(asyncio.all_tasks()), process.num_fds(), sys.getallocatedblocks()
         samples.append((*counts, process.memory_info().rss / 1e6))
         print("{:9,} calls; {} tasks, {} descriptors, {} blocks, {:.1f} MB resident".format(*samples[-1]))
-    calls, *growth = (after - before for before, after in zip(samples[1], samples[-1], strict=True))
-    slack = {"tasks": 0, "descriptors": 6, "blocks": 2000, "memory": 3 + calls * bytes_a_call / 1e6}
+    _, *growth = (after - before for before, after in zip(samples[1], samples[-1], strict=True))
+    slack = {"tasks": 0, "descriptors": 6, "blocks": 2000, "memory": 3}
     outcomes.update(f"FAULT: {name} grew" for name, by in zip(slack, growth, strict=True) if by > slack[name])
 
 
@@ -150,8 +150,8 @@ async def main(minutes="10", control=""):
     if control:
         channels = [connect()]
     server = asyncio.create_task(restart(address, random.Random(0)))
-    await phase(channels, ["echo"], float(minutes) * 30, outcomes, 0)
-    await phase(channels, ["echo", "split", "join", "chat"], float(minutes) * 30, outcomes, 750)
+    await phase(channels, ["echo"], float(minutes) * 30, outcomes)
+    await phase(channels, ["echo", "split", "join", "chat"], float(minutes) * 30, outcomes)
     server.cancel()
     await asyncio.gather(server, *(channel.close() for channel in channels), return_exceptions=True)
     for outcome, count in outcomes.most_common():

@@ -3,12 +3,13 @@
 import asyncio
 import gc
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import grpc
 from grpc import StatusCode
-from grpc.aio import AioRpcError, Metadata, _interceptor
+from grpc.aio import AioRpcError, Metadata, _call, _interceptor
 
 LOCALLY_CANCELLED = "Locally cancelled by application!"
 
@@ -156,6 +157,112 @@ def reading_call() -> Any:
     frame = getattr(task and task.get_coro(), "cr_frame", None)
     reader = frame and frame.f_locals.get("self")
     return reader if isinstance(reader, grpc.aio.Call) else None
+
+
+# The memory of streams. grpcio hands each operation to Core as a batch, awaits a future, and then frees the
+# batch. If that await raises, because the batch failed or the task was cancelled, the batch is never freed:
+# a few hundred bytes, or a message that has just come and the socket's buffer that it lies in.
+
+_Operation = Coroutine[Any, Any, Any]
+
+
+def plug_leaks(call: Any) -> None:
+    """Make a stream free all of its batches from now on. Its errors and cancellations stay as they were."""
+    if isinstance(call, _call.Call):
+        call._cython_call = _TidyCore(call._cython_call)
+    elif isinstance(call, _interceptor._StreamCallResponseIterator):
+        plug_leaks(call._call)
+    elif (interceptors := getattr(call, "_interceptors_task", None)) is not None:
+        # Interceptors that never wait have made their call by then, and its task has yet to open it.
+        interceptors.get_loop().call_soon(_plug_intercepted, interceptors)
+
+
+def _plug_intercepted(interceptors: "asyncio.Task[Any]") -> None:
+    if not interceptors.done():
+        interceptors.add_done_callback(_plug_intercepted)
+    elif not (interceptors.cancelled() or interceptors.exception()):
+        plug_leaks(interceptors.result())
+
+
+class _TidyCore:
+    """Stands in for the Cython half of one call."""
+
+    def __init__(self, core: Any) -> None:
+        self._core, self.done = core, core.done  # Every write asks, and `__getattr__` is slow.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._core, name)
+
+    def __repr__(self) -> str:
+        return repr(self._core)
+
+    def receive_serialized_message(self) -> _Operation:
+        return _step(self._core.receive_serialized_message(), [])  # A failure gives EOF, as in grpcio.
+
+    def send_serialized_message(self, message: bytes) -> _Operation:
+        return _step(self._core.send_serialized_message(message), [], raises=True)
+
+    def send_receive_close(self) -> _Operation:
+        return _step(self._core.send_receive_close(), [], raises=True)
+
+    def initiate_unary_stream(self, *args: Any) -> _Operation:
+        return self._open(lambda _: self._core.initiate_unary_stream(*args), bool)
+
+    def initiate_stream_stream(self, metadata: Any, on_sent: Callable[[], None], *args: Any) -> _Operation:
+        return self._open(lambda sent: self._core.initiate_stream_stream(metadata, sent, *args), on_sent)
+
+    def stream_unary(self, metadata: Any, on_sent: Callable[[], None], *args: Any) -> _Operation:
+        return self._open(lambda sent: self._core.stream_unary(metadata, sent, *args), on_sent)
+
+    async def _open(self, begin: Callable[[Any], _Operation], on_sent: Callable[[], object]) -> Any:
+        """A call that could not open must have its status before writers go on, or it seems connected."""
+        failures: list[Exception] = []
+        response = await _step(begin(lambda: failures or on_sent()), failures)
+        if failures:
+            await self._core.status()
+            on_sent()
+        return response
+
+
+async def _step(operation: _Operation, failures: list[Exception], raises: bool = False) -> Any:
+    """Await `operation`, which sees each of its batches succeed. If cancelled, leave it to end by itself."""
+    while True:
+        try:
+            batch = operation.send(None)
+        except StopIteration as stop:
+            if not (raises and failures):
+                return stop.value
+            raise failures.pop() from None
+        try:
+            await _completion(batch, failures)
+        except asyncio.CancelledError:
+            batch.add_done_callback(partial(_step_unattended, operation))
+            raise
+
+
+def _step_unattended(operation: _Operation, _: object) -> None:
+    with suppress(Exception):  # Its end, too.
+        batch = operation.send(None)
+        _completion(batch, [])
+        batch.add_done_callback(partial(_step_unattended, operation))
+
+
+def _completion(batch: Any, failures: list[Exception]) -> "asyncio.Future[Any]":
+    """Like `shield(batch)`, but a failure goes to `failures`, and it costs no turn of the event loop."""
+    if isinstance(batch, asyncio.Task):  # Core refused a batch, and grpcio waits for the status.
+        return asyncio.shield(batch)
+    completion: asyncio.Future[None] = batch.get_loop().create_future()
+
+    def complete(failure: Exception | None) -> None:
+        del batch.set_result, batch.set_exception
+        batch.set_result(None)
+        if failure is not None:
+            failures.append(failure)
+        if not completion.done():
+            completion.set_result(None)
+
+    batch.set_result = batch.set_exception = complete
+    return completion
 
 
 # What grpcio and Google's clients expect of objects that stand in for grpcio's.

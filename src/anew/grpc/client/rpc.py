@@ -49,8 +49,8 @@ class Rpc:
     async def first_response(self, streaming: bool) -> Exception | None:
         """Read until the first response or a clean end. If the RPC fails before either, give its error.
 
-        A task that is cancelled inside grpcio leaks what Core has just received. So none is: the read
-        ends when `cancel()` has ended the RPC.
+        A cancellation would reach the task in which grpcio opens the RPC, and leak what that holds. So
+        none does: the read ends when `cancel()` has ended the RPC.
         """
         if streaming:
             return await asyncio.shield(self._read_first(streaming))

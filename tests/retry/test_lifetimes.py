@@ -171,13 +171,12 @@ async def test_events_name_the_function_that_runs_in_a_thread(decorated):
 
 
 async def test_a_stubs_operation_belongs_to_its_channel_and_ends_with_it():
-    operations = []
+    operations, channels = [], []
     for _ in range(20):
         async with grpc.aio.insecure_channel("127.0.0.1:1") as channel:
             get, again, put = map(channel.unary_unary, ["/a/Get", "/a/Get", "/a/Put"])
             assert operation_of(get) is operation_of(again) is not operation_of(put)
             operations.append(operation_of(get))
-    reference = weakref.ref(channel)
-    del channel, get, again, put
+            channels.append(weakref.ref(channel))
     gc.collect()
-    assert len(set(operations)) == 20 and reference() is None
+    assert len(set(operations)) == 20 and channels[0]() is None

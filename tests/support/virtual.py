@@ -41,7 +41,7 @@ def _virtual_uvloop():
     import uvloop
 
     class Loop(uvloop.Loop):
-        """uvloop does not say when it is idle, so time moves after a run of turns without a new timer."""
+        """uvloop does not say when it is idle, so time moves after a run of turns with nothing to do."""
 
         _now, _turns = 0.0, 0
 
@@ -52,6 +52,11 @@ def _virtual_uvloop():
 
         def time(self):
             return self._now
+
+        def call_soon(self, callback, *args, context=None):
+            if callback != self._turn:
+                self._turns = 0
+            return super().call_soon(callback, *args, context=context)
 
         def call_later(self, delay, callback, *args, context=None):
             return self.call_at(self._now + delay, callback, *args, context=context)

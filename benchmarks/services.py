@@ -22,6 +22,7 @@ class ThrottledError(HTTPError):
         if retry_after:
             headers["Retry-After"] = str(retry_after)
         super().__init__("/work", 429, "Too Many Requests", headers, None)
+        self.close()  # It has no body, and newer Pythons warn of one that is left open.
 
 
 class Backend:

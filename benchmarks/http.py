@@ -38,6 +38,7 @@ def contenders():
     five = tenacity.stop_after_attempt(5)
     return {
         "anew, 5 attempts (its defaults)": retrying(on=is_transient),
+        "anew, 10 attempts": retrying(on=is_transient, attempts=10),
         "tenacity, 5 attempts, the same waits": with_tenacity(five, tenacity.wait_random_exponential(0.1, 5)),
         "tenacity, 5 attempts, waits from 1 s": with_tenacity(five, tenacity.wait_random_exponential(1, 60)),
         "tenacity, no limit, waits from 1 s": with_tenacity(

@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import pytest
 from anew import retrying
 from anew.grpc import client_interceptors, wrap_channel
 from anew.testing import inject_faults
+from tests.support.ports import free_address as free_address
 
 
 def generate(proto):
@@ -35,6 +35,7 @@ messages, services = generate("notes")
 Note, Stub = messages.Note, services.NotesStub
 SHAPES = ["Get", "List", "Put", "Chat"]
 VIAS = ["wrapper", "interceptors", "wrapper over interceptors"]
+OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]  # An earlier server may have had this port.
 QUICK = retrying(wait=0.001, budget=None)
 
 
@@ -91,12 +92,6 @@ def interceptors(intercept):
             ("stream_stream", grpc.aio.StreamStreamClientInterceptor),
         ]
     ]
-
-
-def free_address():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 @asynccontextmanager
@@ -167,7 +162,7 @@ class Server(grpc.aio.ServerInterceptor):
             credentials = grpc.local_channel_credentials()
             channel = grpc.aio.secure_channel(self.secure_address, credentials, interceptors=interceptors)
         else:
-            channel = grpc.aio.insecure_channel(self.address, interceptors=interceptors)
+            channel = grpc.aio.insecure_channel(self.address, OWN_CONNECTION, interceptors=interceptors)
         if via.startswith("wrapper"):
             channel = wrap_channel(channel, policy, **options)
         self._stack.push_async_callback(channel.close)

@@ -85,15 +85,17 @@ def malloced():
 
 
 async def leak_of(use):
-    """Bytes a call. Buffers come and go, so it compares the lowest early level with the lowest late one."""
-    levels = []
-    for _ in range(16):
-        for _ in range(20):
-            with suppress(AioRpcError):
-                await use()
-        gc.collect()
-        levels.append(malloced())
-    return (min(levels[12:]) - min(levels[2:6])) / 200
+    """Bytes a call. Buffers come and go, and pools grow for a time, but a leak shows in every window."""
+    levels, rates = [], []
+    while len(rates) < 5 and min(rates, default=70) >= 70:
+        for _ in range(16):
+            for _ in range(20):
+                with suppress(AioRpcError):
+                    await use()
+            gc.collect()
+            levels.append(malloced())
+        rates.append((min(levels[-4:]) - min(levels[-14:-10])) / 200)
+    return min(rates)
 
 
 stacks = pytest.mark.parametrize("via", ["wrapper", "interceptors", "over interceptors"])

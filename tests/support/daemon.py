@@ -1,10 +1,11 @@
 """A real server process on loopback, which a test can stop and start again on the same port."""
 
-import socket
 import subprocess
 import tempfile
 import time
 from pathlib import Path
+
+from tests.support.ports import free_address
 
 
 class Daemon:
@@ -13,8 +14,7 @@ class Daemon:
     host = "127.0.0.1"
 
     def __init__(self):
-        with socket.create_server((self.host, 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self.port = int(free_address().rpartition(":")[2])
         self._process = None
 
     def __enter__(self):

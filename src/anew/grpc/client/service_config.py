@@ -18,6 +18,7 @@ from grpc import StatusCode
 
 from anew.errors.status import parse_code
 from anew.grpc.client.throttle import Throttle
+from anew.retry.matching import never
 from anew.retry.policy import Policy, retrying
 
 ServiceConfig = str | bytes | Mapping[str, Any]
@@ -108,10 +109,6 @@ def _attempts(policy: "_Node") -> int:
 
 def _matching(codes: "_Node") -> Any:
     return [code for node in codes.items() if (code := node.code()) is not StatusCode.OK] or never
-
-
-def never(error: Exception) -> bool:
-    return False
 
 
 @dataclass(frozen=True)

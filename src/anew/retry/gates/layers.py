@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from anew.retry.events import Reason
 from anew.retry.gates.gate import Admission, Call, Gate, Outcome
 from anew.retry.identity import Identity
-from anew.retry.scope import Scope, current, enclosing
+from anew.retry.scope import current, enclosing
 
 _LASTS = 4  # Attempts of the outer layer. After them the inner call gets a full run again.
 _MOST_CALLS = 100  # Further ones get plain retries.
@@ -57,7 +57,7 @@ class LayerLimit(Gate):
         return Admission.NO if limited else Admission.YES
 
 
-def limit_within(scope: Scope | None = None) -> LayerLimit | None:
-    """The gate for a call in `scope`, or `None` if nothing has given up around it."""
-    outer = [(s.give_ups, s.attempt) for s in enclosing(scope or current.get()) if s.give_ups is not None]
+def limit_within() -> LayerLimit | None:
+    """The gate for a call that is made here, or `None` if nothing has given up around it."""
+    outer = [(s.give_ups, s.attempt) for s in enclosing(current.get()) if s.give_ups is not None]
     return LayerLimit(outer) if outer else None

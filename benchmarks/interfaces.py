@@ -14,7 +14,8 @@ from grpc_status import rpc_status
 
 import anew
 from anew import Status, retrying
-from anew.errors.trailer import DETAILS_KEY, write_status
+from anew.errors.retryable import DETAILS_KEY
+from anew.errors.trailer import write_status
 from benchmarks.overhead import asking, compare, flaky, succeed
 from benchmarks.timing import added, header, interleave, table
 

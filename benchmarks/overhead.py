@@ -5,6 +5,7 @@ import gc
 import logging
 import time
 import tracemalloc
+from importlib import import_module
 
 import aioretry
 import backoff
@@ -13,7 +14,6 @@ import tenacity
 from google.api_core.retry import AsyncRetry, Retry, if_exception_type
 
 from anew import RetryableError, retrying
-from anew.grpc import client_interceptors
 from benchmarks.timing import added, header, interleave, repeat, table, verdict
 
 
@@ -92,11 +92,13 @@ async def first_try():
     await compare("The same, from a fresh task for each call", functions, 100, 200, in_fresh_tasks)
 
 
-async def first_try_beside_send_once():
+async def first_try_with_a_scope():
     """This comes last, since the process cannot go back."""
-    client_interceptors(methods={"/bench/charge": None})
+    import_module("anew.grpc")
     functions = {name: decorate(succeed) for name, decorate in decorators(0.1).items()}
-    against_the_best(await compare("First-try success in a process with a send-once method", functions), 1)
+    against_the_best(
+        await compare("First-try success in a process that has imported anew.grpc", functions), 1
+    )
 
 
 async def first_poll():
@@ -222,7 +224,7 @@ async def main():
         with_timeout,
         waiting_memory,
         all_fail_at_once,
-        first_try_beside_send_once,
+        first_try_with_a_scope,
     ):
         await measure()
 

@@ -7,7 +7,7 @@ from http.client import HTTPMessage
 from urllib.error import HTTPError
 
 from anew import RetryableError
-from anew.retry import clock
+from anew.retry.timing import clock
 
 QUICK = 0.005
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from math import inf
 
 from anew import RetryableError, retrying
-from anew.retry import clock, schedule
+from anew.retry import schedule
+from anew.retry.timing import clock
 from benchmarks.services import Backend, RefusedError, ThrottledError
 from tests.support.virtual import VirtualLoop, run_asyncio
 

@@ -40,7 +40,7 @@ async def test_retries_give_ups_and_delay_are_recorded():
     assert dict(points["anew.give_ups"][0].attributes) == {
         "anew.operation": "tests.support.flaky.Flaky",
         "anew.reason": "attempts",
-        "error.type": "anew.errors.retryable.RetryableError",
+        "error.type": "anew.RetryableError",
     }
 
 

@@ -2,8 +2,7 @@ import ast
 import graphlib
 import importlib
 import re
-import subprocess
-import sys
+from collections import Counter
 
 import pytest
 
@@ -11,6 +10,7 @@ from anew import retrying
 from anew.testing import Fault, inject_faults, instant
 from tests.support.flaky import Flaky
 from tests.support.manual import PAGES, ROOT, code_blocks
+from tests.support.process import run_python
 
 PUBLIC = {
     "anew": """Attempt BarrierPayload Breaker BreakerOpenError Budget COORDINATION_ERROR_PAYLOAD_KEY
@@ -29,11 +29,7 @@ PUBLIC = {
 
 
 def python(*arguments):
-    done = subprocess.run(
-        [sys.executable, "-W", "error", *arguments], capture_output=True, text=True, timeout=60
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return run_python(*arguments).stdout
 
 
 @pytest.mark.parametrize("module", PUBLIC)
@@ -43,11 +39,39 @@ def test_the_public_names_are_pinned_and_in_the_reference(module):
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
 
 
-def test_importing_loads_no_heavy_module():
-    code = "import grpc, sys; before = set(sys.modules); import anew; print(*set(sys.modules) - before)"
-    assert not [
-        name for name in python("-c", code).split() if name.startswith(("google", "opentelemetry", "anyio"))
-    ]
+RETRIES_WITHOUT_GRPC = """
+import asyncio, sys
+import anew, anew.once.keeper, anew.once.ledger, anew.once.memory, anew.once.redis
+async def fail(error):
+    await asyncio.sleep(1) if error is None else None
+    raise error
+for on in (anew.is_retryable, anew.is_transient, (OSError, anew.has_retry_hint)):
+    for error in (anew.RetryableError(retry_after=0), ConnectionResetError(), KeyError(), None):
+        try:
+            asyncio.run(anew.retrying(on=on, wait=0, attempt_timeout=0.002).call(fail, error))
+        except (anew.RetryableError, OSError, KeyError):
+            pass
+print(*{name.partition(".")[0] for name in sys.modules if name != "google"})
+"""
+
+
+def test_importing_and_retrying_load_no_heavy_module():
+    loaded = set(python("-c", RETRIES_WITHOUT_GRPC).split())
+    assert "anew" in loaded and not loaded & {"anyio", "backoff", "google", "grpc", "opentelemetry"}
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_a_public_class_has_a_public_module(module):
+    found = [getattr(importlib.import_module(module), name) for name in PUBLIC[module].split()]
+    assert {each.__module__ for each in found if isinstance(each, type)} <= PUBLIC.keys()
+    assert set(PUBLIC[module].split()) <= set(dir(importlib.import_module(module)))
+
+
+def test_no_file_is_long_and_no_two_classes_share_a_name():
+    sources = {path: path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py")}
+    assert not [path for path, text in sources.items() if len(re.findall(r"(?m)^.*\S", text)) > 300]
+    names = Counter(name for text in sources.values() for name in re.findall(r"(?m)^class ([A-Z]\w+)", text))
+    assert names.most_common(1)[0][1] == 1, names.most_common(3)
 
 
 def imports():
@@ -76,8 +100,9 @@ def test_there_is_no_import_circle():
 @pytest.mark.parametrize(
     ("layer", "above"),
     [
-        ("anew.errors", "anew.(retry|grpc)"),
-        ("anew.retry", "anew.grpc"),
+        ("anew.errors", "anew.(retry|once|grpc)"),
+        ("anew.retry", "anew.(once|grpc)"),
+        ("anew.once", "anew.grpc"),
         ("anew.grpc.client", "anew.grpc.server"),
         ("anew.grpc.server", "anew.grpc.client"),
     ],

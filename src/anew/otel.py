@@ -9,8 +9,8 @@ except ImportError as error:
         "anew.otel needs OpenTelemetry: install anew's `otel` extra, or run `pip install opentelemetry-api`"
     ) from error
 
-from anew.errors.sources import code_of, status_of
-from anew.retry.events import Event, EventKind
+from anew.errors.sources import read_own, status_of
+from anew.retry.reporting.events import Event, EventKind
 
 __all__ = ["hook"]
 
@@ -41,7 +41,7 @@ def hook(meter_provider: metrics.MeterProvider | None = None) -> Callable[[Event
             status = status_of(event.error)
             kind = _class_of(event.error) if status is None else status.code.name
             attributes["error.type"] = _bounded(kind, error_types)
-            if code := code_of(event.error):
+            if code := read_own(event.error).code:
                 attributes["anew.error.code"] = _bounded(code, codes)
         counters[event.kind].add(1, attributes)
         if event.kind is EventKind.RETRY:

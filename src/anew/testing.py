@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from anew.grpc.server.faults import Fault, inject_faults
-from anew.retry import clock, logs
 from anew.retry.gates.breaker import all_breakers
+from anew.retry.reporting import logs
+from anew.retry.timing import clock
 
 __all__ = ["Fault", "inject_faults", "instant"]
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import anew
 from anew import RetryableError, Status, StatusError, has_retry_hint, is_retryable
-from anew.errors.hints import NO_ADVICE, Advice, advice_of
 from anew.errors.retry_after import delay_in
-from anew.errors.trailer import DETAILS_KEY, write_status
-from tests.errors.test_classification import Hostile, HostileStatus
+from anew.errors.retryable import DETAILS_KEY
+from anew.errors.trailer import write_status
+from tests.support.errors import Hints, Hostile, HostileStatus, hints_of
 from tests.support.flaky import pushback, rpc_error
 
 
@@ -32,33 +32,33 @@ def translated(cause, error=None):
 @pytest.mark.parametrize(
     ("error", "advice"),
     [
-        (TimeoutError(), Advice(timed_out=True)),
-        (rpc_error("DEADLINE_EXCEEDED"), Advice(timed_out=True)),
-        (rpc_error("RESOURCE_EXHAUSTED"), Advice(throttled=True)),
-        (pushback("1500"), Advice(delay=1.5, restarts_schedule=True)),
-        (pushback("-1"), Advice(refused=True)),
-        (retry_info(3), Advice(throttled=True, delay=3)),
-        (RetryableError(retry_after=0), Advice(delay=0)),
-        (translated(translated(retry_info(3))), Advice(throttled=True, delay=3)),
+        (TimeoutError(), Hints(timed_out=True)),
+        (rpc_error("DEADLINE_EXCEEDED"), Hints(timed_out=True)),
+        (rpc_error("RESOURCE_EXHAUSTED"), Hints(throttled=True)),
+        (pushback("1500"), Hints(delay=1.5, restarts_schedule=True)),
+        (pushback("-1"), Hints(refused=True)),
+        (retry_info(3), Hints(throttled=True, delay=3)),
+        (RetryableError(retry_after=0), Hints(delay=0)),
+        (translated(translated(retry_info(3))), Hints(throttled=True, delay=3)),
         (
             translated(pushback("2000"), RetryableError(retry_after=1)),
-            Advice(delay=2, restarts_schedule=True),
+            Hints(delay=2, restarts_schedule=True),
         ),
-        (translated(pushback("2000"), RetryableError(retry_after=3)), Advice(delay=3)),
-        (ExceptionGroup("", [TimeoutError(), retry_info(3), pushback("1")]), Advice(True, True, 3)),
-        (ExceptionGroup("", [retry_info(3), pushback("-1")]), Advice(throttled=True, refused=True)),
+        (translated(pushback("2000"), RetryableError(retry_after=3)), Hints(delay=3)),
+        (ExceptionGroup("", [TimeoutError(), retry_info(3), pushback("1")]), Hints(True, True, 3)),
+        (ExceptionGroup("", [retry_info(3), pushback("-1")]), Hints(throttled=True, refused=True)),
     ],
 )
 def test_what_errors_advise(error, advice):
-    assert advice_of(error) == advice
+    assert hints_of(error) == advice
 
 
-def test_an_error_that_says_nothing_gives_the_shared_constant():
+def test_an_error_that_says_nothing_gives_no_hint():
     circular, handling = LookupError(), KeyError()
     circular.__cause__, handling.__context__ = translated(circular), retry_info(3)
-    quiet = [KeyError(), RetryableError(), rpc_error(), OSError(), Hostile(), HostileStatus(), None]
+    quiet = [KeyError(), RetryableError(), rpc_error(), OSError(), Hostile(), HostileStatus()]
     for error in [*quiet, circular, handling] * 2:
-        assert advice_of(error) is NO_ADVICE
+        assert hints_of(error) == Hints()
 
 
 def test_as_a_predicate_has_retry_hint_judges_the_error_itself():
@@ -72,8 +72,8 @@ def test_only_the_last_segment_of_a_type_url_names_the_type(prefix):
         payloads = {prefix + url.partition("/")[2]: value for url, value in status.payloads.items()}
         return Status(status.code, status.message, payloads)
 
-    assert advice_of(retry_info(3, f"{prefix}google.rpc.RetryInfo")).delay == 3
-    assert advice_of(retry_info(3, f"{prefix}not.google.rpc.RetryInfo")).delay is None
+    assert hints_of(retry_info(3, f"{prefix}google.rpc.RetryInfo")).delay == 3
+    assert hints_of(retry_info(3, f"{prefix}not.google.rpc.RetryInfo")).delay is None
     assert (
         anew.debugger_error(moved(anew.DebuggerError("TENSOR_HIT_ERROR").status)).code.name
         == "TENSOR_HIT_ERROR"
@@ -140,7 +140,7 @@ def test_any_header_gives_a_usable_delay_or_none(value):
 )
 def test_retry_after_takes_seconds_a_timedelta_or_a_header(given, seconds):
     error = RetryableError("busy", retry_after=given)
-    assert (error.retry_after, advice_of(error).delay, str(error)) == (seconds, seconds, "busy")
+    assert (error.retry_after, hints_of(error).delay, str(error)) == (seconds, seconds, "busy")
 
 
 @pytest.mark.parametrize("bad", [True, [1], float("nan")])
@@ -177,5 +177,5 @@ def test_subclasses_keep_their_own_arguments_and_pickle(clone):
         Plugin("x", name="p"),
     )
     plain, own, disk, plugin, bare = map(clone, (*errors, NoSuper(1)))
-    assert [advice_of(error).delay for error in (plain, own, disk, plugin, bare)] == [2, 2, 2, None, None]
+    assert [hints_of(error).delay for error in (plain, own, disk, plugin, bare)] == [2, 2, 2, None, None]
     assert (own.shard, bare.shard, disk.errno, plugin.name) == (1, 1, 5, "p")

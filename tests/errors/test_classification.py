@@ -1,6 +1,5 @@
 import copy
 import pickle
-from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -8,6 +7,7 @@ from grpc import StatusCode
 
 import anew
 from anew import RetryableError, RetryableGRPCError, Status, StatusError, is_retryable, status_of
+from tests.support.errors import Hostile, HostileStatus, absl_like
 from tests.support.flaky import pushback, rpc_error
 from tests.support.service import Note, Stub
 
@@ -19,12 +19,6 @@ PREDICATES = [
     anew.is_coordination_error,
     anew.has_retry_hint,
 ]
-
-
-def absl_like(code):
-    error = Exception()
-    error.status = SimpleNamespace(code_int=lambda: code)
-    return error
 
 
 def test_the_code_getters_agree_and_give_new_sets():
@@ -57,17 +51,6 @@ def test_a_group_is_retryable_when_every_leaf_is():
 class Stranger(Exception):
     code = error_code = status = 14
     grpc_status_code = StatusCode.UNAVAILABLE
-
-
-class Hostile(grpc.RpcError):
-    def __getattr__(self, name):
-        raise RuntimeError(name)
-
-
-class HostileStatus(Exception):
-    @property
-    def status(self):
-        raise RuntimeError
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from anew import (
     make_coordination_error,
     status_of,
 )
-from anew.errors.trailer import DETAILS_KEY, write_status
+from anew.errors.retryable import DETAILS_KEY
+from anew.errors.trailer import write_status
 from tests.support.flaky import rpc_error
 
 DATA = Path(__file__).parents[1] / "data"

@@ -9,8 +9,7 @@ import pytest
 from grpc import StatusCode
 
 from anew import RetryableError, Status, StatusError, is_transient, make_coordination_error
-from anew.errors.sources import code_of
-from tests.errors.test_classification import absl_like
+from tests.support.errors import absl_like, code_of
 from tests.support.flaky import rpc_error
 from tests.support.service import free_address
 

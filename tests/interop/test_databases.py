@@ -9,19 +9,14 @@ from functools import partial
 import pytest
 
 from anew import is_transient, retrying
-from anew.errors.hints import advice_of
-from anew.errors.sources import code_of
-from tests.interop.test_http import failure, unresolved
+from tests.support.errors import code_of, hints_of
+from tests.support.peers import failure, peer, unresolved
 from tests.support.postgres import postgres as postgres
 from tests.support.redis import Redis
 from tests.support.redis import redis_server as redis_server
 from tests.support.service import eventually
 
 pytestmark = pytest.mark.interop
-
-
-def peer(name):
-    return pytest.importorskip(name, reason=f"needs {name}")
 
 
 @asynccontextmanager
@@ -116,7 +111,7 @@ async def test_mistakes_are_not_transient(sql, transaction, postgres):
 async def test_a_full_server_is_throttling(sql, transaction, postgres):
     await sql("DROP ROLE IF EXISTS late", "CREATE ROLE late LOGIN CONNECTION LIMIT 0")
     error = await failure(run(transaction, postgres.url.replace("anew@", "late@")))
-    assert is_transient(error) and advice_of(error).throttled
+    assert is_transient(error) and hints_of(error).throttled
 
 
 async def test_a_server_that_is_stopping_or_stopped_is_transient(sql, postgres):
@@ -184,7 +179,7 @@ def test_an_exhausted_pool_is_a_timeout(postgres):
         for first, second in (engine.connect, engine.connect), (pool.connection, partial(pool.getconn, 0.01)):
             with first(), pytest.raises(Exception) as caught:
                 second()
-            assert is_transient(caught.value) and advice_of(caught.value).timed_out
+            assert is_transient(caught.value) and hints_of(caught.value).timed_out
     engine.dispose()
 
 
@@ -210,8 +205,8 @@ async def test_a_redis_that_is_down_or_loading_is_transient(redis_server):
 async def test_a_slow_redis_is_a_timeout_and_a_full_pool_is_throttling(redis_server):
     async with redis_client(redis_server, socket_timeout=0.05, max_connections=1) as client:
         slow, full = await asyncio.gather(failure(client.blpop(["none"], 60)), failure(client.get("k")))
-    assert is_transient(slow) and advice_of(slow).timed_out
-    assert is_transient(full) and advice_of(full).throttled
+    assert is_transient(slow) and hints_of(slow).timed_out
+    assert is_transient(full) and hints_of(full).throttled
 
 
 async def test_a_wrong_password_or_command_is_not_transient():

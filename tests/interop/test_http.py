@@ -1,7 +1,6 @@
 """Real HTTP clients and SDKs against a real server."""
 
 import asyncio
-import os
 import socket
 import ssl
 import urllib.error
@@ -12,9 +11,10 @@ from importlib import import_module
 import pytest
 
 from anew import caused_by, has_retry_hint, is_retryable, is_transient, retrying
-from anew.errors.hints import Advice, advice_of
-from anew.errors.sources import code_of
 from anew.testing import instant
+from tests.support.errors import Hints, code_of, hints_of
+from tests.support.peers import failure, unresolved
+from tests.support.peers import no_settings_from_outside as no_settings_from_outside
 from tests.support.service import free_address
 from tests.support.web import Web
 from tests.support.web import web as web
@@ -79,17 +79,6 @@ CLIENTS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def no_settings_from_outside(monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("OPENAI_", "ANTHROPIC_")) or name.lower() in (
-            "http_proxy",
-            "https_proxy",
-            "all_proxy",
-        ):
-            monkeypatch.delenv(name)
-
-
 def client(name):
     module = pytest.importorskip(name, reason=f"needs {name}")
 
@@ -105,17 +94,11 @@ def send(request):
     return client(request.param)
 
 
-async def failure(call):
-    with pytest.raises(Exception) as caught:
-        await call
-    return caught.value
-
-
 async def test_which_statuses_are_transient_and_which_are_overload(send, web):
     for status in (400, 401, 404, 408, 409, 429, 500, 501, 502, 503, 504, 529):
         error = await failure(send(web.play(status)))
         assert is_transient(error) is (status in (408, 429, 502, 503, 504, 529)), status
-        assert advice_of(error) == Advice(timed_out=status in (408, 504), throttled=status in (429, 529))
+        assert hints_of(error) == Hints(timed_out=status in (408, 504), throttled=status in (429, 529))
         assert code_of(error) == str(status) and not is_retryable(error)
 
 
@@ -136,7 +119,7 @@ async def test_a_broken_or_silent_connection_is_transient_unless_a_post_may_have
         # There are faults to spare, since aiohttp sends a GET a second time by itself.
         error = await failure(send(web.play(*[fault] * 6), method, headers, timeout))
         assert is_transient(error) is expected, (method, headers, error)
-        assert advice_of(error).timed_out is (fault in STALLS)
+        assert hints_of(error).timed_out is (fault in STALLS)
 
 
 async def test_a_refused_connection_has_not_run(send):
@@ -202,10 +185,6 @@ async def test_a_bad_url_is_not_transient(send, url, monkeypatch):
     assert not is_transient(await failure(send(url)))
 
 
-def unresolved(number, *arguments, **options):
-    raise socket.gaierror(number, "the test's resolver")
-
-
 @pytest.mark.parametrize(("name", "expected"), [("EAI_AGAIN", True), ("EAI_NONAME", False)])
 def test_only_a_temporary_dns_error_is_transient(send, monkeypatch, name, expected):
     url = f"http://{free_address().replace('127.0.0.1', 'localhost')}"
@@ -227,7 +206,7 @@ async def test_retry_after_is_read_in_each_form(send, web):
         ({"Retry-After": "soon"}, None),
     ]:
         error = await failure(send(web.play((503, headers))))
-        assert advice_of(error) == Advice(delay=delay) and has_retry_hint(error) is (delay is not None)
+        assert hints_of(error) == Hints(delay=delay) and has_retry_hint(error) is (delay is not None)
 
 
 async def test_the_hint_sets_the_wait_under_any_on_and_the_caller_gets_the_clients_error(send, web):
@@ -259,7 +238,7 @@ async def test_an_api_that_says_not_to_retry_is_believed(name, web):
 
 async def test_an_account_without_credit_is_not_throttled(web):
     error = await failure(client("openai")(web.play((429, {}, b'{"error": {"code": "insufficient_quota"}}'))))
-    assert not is_transient(error) and not advice_of(error).throttled
+    assert not is_transient(error) and not hints_of(error).throttled
 
 
 async def test_a_proxy_that_is_down_is_transient_and_one_that_says_no_is_not(web):
@@ -284,7 +263,7 @@ def test_timeouts_that_a_users_test_makes_by_hand_are_read_too(name):
     library, kind = name.split(".")
     client(library)
     error = getattr(import_module(library), kind)("slow")
-    assert is_transient(error) and advice_of(error).timed_out
+    assert is_transient(error) and hints_of(error).timed_out
 
 
 async def test_a_post_that_waited_in_vain_for_the_pool_has_not_run(web):

@@ -8,9 +8,8 @@ import anew
 from anew import COORDINATION_ERROR_PAYLOAD_KEY, Status, StatusError, is_retryable, retrying, status_of
 from anew.grpc import server_interceptor
 from anew.testing import Fault
-from tests.rpc.test_retries import failure
-from tests.rpc.test_server import VERDICT, error_from, handler, raising
 from tests.support.flaky import Flaky
+from tests.support.rpcs import VERDICT, error_from, failure, handler, raising
 from tests.support.service import Note
 
 pytestmark = pytest.mark.interop

@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from anew.testing import instant
-from tests.interop.test_databases import peer
-from tests.interop.test_http import no_settings_from_outside as no_settings_from_outside
 from tests.support.manual import ROOT, code_blocks
+from tests.support.peers import no_settings_from_outside as no_settings_from_outside
+from tests.support.peers import peer
 from tests.support.postgres import postgres as postgres
 from tests.support.web import web as web
 

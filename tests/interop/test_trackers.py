@@ -4,8 +4,8 @@ import pytest
 
 from anew import Status, StatusError
 from anew.grpc import Once, server_interceptor
-from tests.once.conftest import failure, key
-from tests.rpc.test_server import handler, raising
+from tests.support.once import failure, key
+from tests.support.rpcs import handler, raising
 from tests.support.service import Note, eventually, finish, start
 
 pytestmark = pytest.mark.interop

@@ -3,41 +3,12 @@
 import asyncio
 from uuid import uuid4
 
-import grpc
 import pytest
 
-from anew.grpc import MemoryStore, Once, RedisStore, server_interceptor
+from anew.grpc import MemoryStore, Once, server_interceptor
+from tests.support.once import METHODS, redis_store
 from tests.support.redis import Redis
 from tests.support.service import Note
-
-METHODS = ["/test.Notes/Get", "/test.Notes/Put"]
-
-
-def redis_store(url, prefix="anew:", **options):
-    return RedisStore(pytest.importorskip("redis.asyncio").from_url(url), prefix=prefix, **options)
-
-
-def key(text, **more):
-    return [("idempotency-key", text), *((name.replace("_", "-"), value) for name, value in more.items())]
-
-
-async def failure(call):
-    with pytest.raises(grpc.aio.AioRpcError) as caught:
-        await call
-    return caught.value
-
-
-async def refused(call):
-    """The code, the verdict and the pushback of a call that fails."""
-    error = await failure(call)
-    trailers = error.trailing_metadata()
-    return error.code().name, trailers.get("anew-once"), trailers.get("grpc-retry-pushback-ms")
-
-
-UNKNOWN = "UNKNOWN", "unknown", "-1"
-TRY_LATER = "UNAVAILABLE", "refused", None
-STALE = "UNAVAILABLE", "stale", None
-INVALID = "INVALID_ARGUMENT", "refused", "-1"
 
 
 class Shop:

@@ -9,7 +9,7 @@ import pytest
 from anew import RetryableError, Status, StatusError, retrying
 from anew.grpc import NotAppliedError, OutcomeUnknownError, server_interceptor, wrap_channel
 from anew.testing import Fault
-from tests.once.conftest import METHODS, failure, key
+from tests.support.once import METHODS, failure, key
 from tests.support.proxy import Proxy
 from tests.support.service import QUICK, Note, Stub, eventually, numbered
 

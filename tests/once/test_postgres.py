@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from anew.grpc import CHANNEL_OPTIONS, wrap_channel
-from tests.once.conftest import failure, key
+from tests.support.once import failure, key
 from tests.support.postgres import postgres as postgres
 from tests.support.process import running
 from tests.support.proxy import Proxy
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.interop
 
 
 async def test_a_record_in_the_same_transaction_gives_one_effect_and_a_success(postgres, monkeypatch):
-    from tests.once import postgres_server
+    from tests.support import postgres_server
 
     monkeypatch.chdir(postgres_server.ROOT)
     async with AsyncExitStack() as stack:

@@ -14,7 +14,7 @@ from grpc import StatusCode
 import anew
 from anew import RetryableError, Status, StatusError, status_of
 from anew.grpc import MemoryStore, NotAppliedError, Once, RedisStore, server_interceptor
-from tests.once.conftest import INVALID, STALE, TRY_LATER, UNKNOWN, failure, key, refused
+from tests.support.once import INVALID, STALE, TRY_LATER, UNKNOWN, failure, key, refused
 from tests.support.service import Note, eventually, numbered
 
 

@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import io
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -67,7 +66,7 @@ def test_layers_spent_input_and_the_breaker_apply():
         QUICK.blocking(QUICK.blocking(QUICK.blocking(dead)))()
     assert len(dead.calls) == 13
     with pytest.raises(RetryableError):
-        QUICK.blocking(failing(1))({"file": io.BytesIO()})
+        QUICK.blocking(failing(1))({"rows": iter([1])})
     guarded = QUICK.replace(breaker=Breaker(2)).blocking(failing(999))
     for expected in (RetryableError, BreakerOpenError):
         with pytest.raises(expected):

@@ -5,8 +5,7 @@ import grpc
 import pytest
 
 from anew import Breaker, BreakerOpenError, RetryableError, retrying
-from tests.retry.test_cancellation import converts
-from tests.support.flaky import Flaky, note, rpc_error
+from tests.support.flaky import Flaky, converts, note, rpc_error
 from tests.support.forms import FORMS, every_form
 from tests.support.virtual import now, on_asyncio, on_both
 

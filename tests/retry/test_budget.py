@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from anew import Budget
-from anew.retry import clock
-from anew.retry.gates.gate import Admission, Outcome, Retry
+from anew.retry.gates.gate import Admission, Outcome, Retry, RunKey
+from anew.retry.timing import clock
 
 YES, NO, LATER, SKIP = Admission.YES, Admission.NO, Admission.LATER, Admission.SKIP
 SUCCESS, FAILURE, OVERLOAD = Outcome.SUCCESS, Outcome.FAILURE, Outcome.OVERLOAD
@@ -31,7 +31,7 @@ class Call:
     name, runtime = "work", SimpleNamespace(signal=Signal)
 
     def __init__(self, attempts=1):
-        self.attempts, self.verdict, self.wakes = attempts, None, 0
+        self.attempts, self.verdict, self.wakes, self.key = attempts, None, 0, RunKey(None)
 
 
 class Scene:

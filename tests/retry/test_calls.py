@@ -13,6 +13,7 @@ import pytest
 
 from anew import Budget, DebuggerError, RetryableError, Status, StatusError, make_coordination_error, retrying
 from tests.support.flaky import Flaky, note
+from tests.support.forms import every_form
 from tests.support.virtual import on_asyncio, on_both
 
 
@@ -42,7 +43,7 @@ async def test_the_last_error_is_raised_as_itself_with_one_note():
     assert caught.value is error and error.__context__ is None
     theirs, ours = pickle.loads(pickle.dumps(error)).__notes__
     assert theirs == "the user's" and "after 5 attempts in 1.50 s: no attempts were left" in ours
-    assert r"RetryableError(boom\nforged line)" in ours
+    assert "Earlier errors include: RetryableError." in ours and "boom" not in ours
 
 
 @on_both
@@ -193,3 +194,20 @@ def test_one_policy_and_budget_serve_many_threads_and_backends():
     with ThreadPoolExecutor(4) as pool:
         outcomes = list(pool.map(lambda backend: anyio.run(many, backend=backend), ["asyncio", "trio"] * 2))
     assert outcomes == [["ok"] * 300] * 4
+
+
+@every_form
+@on_both
+async def test_an_error_keeps_its_context_when_the_call_is_made_in_an_except_block(form):
+    async def fails():
+        try:
+            raise KeyError
+        except KeyError:
+            raise ValueError  # noqa: B904
+
+    try:
+        raise OSError
+    except OSError:
+        with pytest.raises(ValueError) as caught:
+            await form(retrying(), fails)
+    assert type(caught.value.__context__) is KeyError

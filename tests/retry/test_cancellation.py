@@ -7,22 +7,11 @@ import anyio
 import pytest
 
 from anew import RetryableError, retrying
-from tests.support.flaky import Flaky
+from tests.support.flaky import Flaky, converts, hangs
 from tests.support.forms import FORMS, every_form
 from tests.support.virtual import now, on_asyncio, on_both
 
 ANYTHING = retrying(on=lambda error: True)
-
-
-async def hangs():
-    await anyio.sleep(100)
-
-
-async def converts():
-    try:
-        await anyio.sleep(100)
-    finally:
-        raise RetryableError
 
 
 async def converts_in_child():

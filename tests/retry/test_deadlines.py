@@ -9,8 +9,7 @@ import anyio
 import pytest
 
 from anew import RetryableError, retrying, time_left
-from tests.retry.test_cancellation import converts, hangs
-from tests.support.flaky import Flaky, note, rpc_error
+from tests.support.flaky import Flaky, converts, hangs, note, rpc_error
 from tests.support.forms import FORMS
 from tests.support.virtual import now, on_asyncio, on_both
 

@@ -3,16 +3,15 @@ from math import inf
 import pytest
 
 from anew import Reason
-from anew.errors.hints import Advice
+from anew.errors.reading import Reading
 from anew.retry.decision import decide, outcome_of
 from anew.retry.failure import Ending
 from anew.retry.gates.gate import Outcome
 
 RETRIED = dict(
     ending=Ending.ERROR,
-    accepted=True,
-    bar=None,
-    advice=Advice(),
+    objection=None,
+    reading=Reading(),
     attempts_left=1,
     scheduled=2.0,
     time_left=inf,
@@ -21,10 +20,9 @@ RETRIED = dict(
 # In order of precedence: each change alone gives its reason, and so it does beside all the later ones.
 STOPS = [
     ({"ending": Ending.TIMEOUT}, Reason.TIMEOUT),
-    ({"accepted": None}, Reason.CALLBACK),
-    ({"accepted": False}, Reason.NOT_RETRYABLE),
-    ({"bar": Reason.SEND_ONCE}, Reason.SEND_ONCE),
-    ({"advice": Advice(refused=True)}, Reason.REFUSED),
+    ({"objection": Reason.NOT_RETRYABLE}, Reason.NOT_RETRYABLE),
+    ({"objection": Reason.SEND_ONCE}, Reason.SEND_ONCE),
+    ({"reading": Reading(refused=True)}, Reason.REFUSED),
     ({"attempts_left": 0}, Reason.ATTEMPTS),
     ({"scheduled": Reason.SCHEDULE}, Reason.SCHEDULE),
     ({"time_left": 2.0}, Reason.DEADLINE),
@@ -39,7 +37,7 @@ def test_each_reason_stops_the_retries_and_beats_the_later_ones(index):
 
 
 @pytest.mark.parametrize(
-    ("change", "verdict"),
+    ("change", "wait"),
     [
         ({}, 2.0),
         ({"ending": Ending.ATTEMPT_TIMEOUT}, 2.0),
@@ -51,33 +49,34 @@ def test_each_reason_stops_the_retries_and_beats_the_later_ones(index):
         ({"time_left": 2.001}, 2.0),
         ({"time_left": 1.0}, Reason.DEADLINE),
         ({"time_left": 0.0, "scheduled": 0.0}, Reason.DEADLINE),
-        ({"advice": Advice(delay=60.0), "scheduled": 65.0}, 65.0),
-        ({"advice": Advice(delay=60.5), "scheduled": 65.0}, Reason.DEADLINE),
-        ({"advice": Advice(delay=90.0), "scheduled": 95.0, "time_left": 100.0}, 95.0),
-        ({"advice": Advice(delay=90.0), "scheduled": 95.0, "time_left": 92.0}, 90.0),
-        ({"advice": Advice(delay=90.0), "scheduled": 95.0, "time_left": 90.0}, Reason.DEADLINE),
-        ({"advice": Advice(delay=90.0), "scheduled": 95.0, "time_left": 80.0}, Reason.DEADLINE),
+        ({"reading": Reading(delay=60.0), "scheduled": 65.0}, 65.0),
+        ({"reading": Reading(delay=60.5), "scheduled": 65.0}, Reason.DEADLINE),
+        ({"reading": Reading(delay=90.0), "scheduled": 95.0, "time_left": 100.0}, 95.0),
+        ({"reading": Reading(delay=90.0), "scheduled": 95.0, "time_left": 92.0}, 90.0),
+        ({"reading": Reading(delay=90.0), "scheduled": 95.0, "time_left": 90.0}, Reason.DEADLINE),
+        ({"reading": Reading(delay=90.0), "scheduled": 95.0, "time_left": 80.0}, Reason.DEADLINE),
     ],
 )
-def test_waits_and_their_limits(change, verdict):
-    assert decide(**RETRIED | change) == verdict
+def test_waits_and_their_limits(change, wait):
+    assert decide(**RETRIED | change) == wait
 
 
 @pytest.mark.parametrize(
-    ("ending", "accepted", "advice", "outcome"),
+    ("ending", "objection", "reading", "outcome"),
     [
-        (Ending.ERROR, True, Advice(), Outcome.FAILURE),
-        (Ending.ERROR, True, Advice(timed_out=True), Outcome.OVERLOAD),
-        (Ending.ERROR, True, Advice(throttled=True), Outcome.OVERLOAD),
-        (Ending.ERROR, False, Advice(), Outcome.ANSWER),
-        (Ending.ERROR, False, Advice(throttled=True), Outcome.ANSWER),
-        (Ending.ERROR, False, Advice(timed_out=True), Outcome.HUNG),
-        (Ending.ERROR, None, Advice(), None),
-        (Ending.ATTEMPT_TIMEOUT, True, Advice(), Outcome.OVERLOAD),
-        (Ending.TIMEOUT, True, Advice(), Outcome.HUNG),
-        (Ending.FINAL, False, Advice(timed_out=True), Outcome.ANSWER),
-        (Ending.NOT_MADE, True, Advice(), None),
+        (Ending.ERROR, None, Reading(), Outcome.FAILURE),
+        (Ending.ERROR, None, Reading(timed_out=True), Outcome.OVERLOAD),
+        (Ending.ERROR, None, Reading(throttled=True), Outcome.OVERLOAD),
+        (Ending.ERROR, Reason.NOT_RETRYABLE, Reading(), Outcome.ANSWER),
+        (Ending.ERROR, Reason.NOT_RETRYABLE, Reading(throttled=True), Outcome.ANSWER),
+        (Ending.ERROR, Reason.NOT_RETRYABLE, Reading(timed_out=True), Outcome.HUNG),
+        (Ending.ERROR, Reason.CALLBACK, Reading(), None),
+        (Ending.ATTEMPT_TIMEOUT, None, Reading(), Outcome.OVERLOAD),
+        (Ending.TIMEOUT, None, Reading(), Outcome.HUNG),
+        (Ending.FINAL, Reason.NOT_RETRYABLE, Reading(timed_out=True), Outcome.ANSWER),
+        (Ending.NOT_READY, None, Reading(), Outcome.SUCCESS),
+        (Ending.NOT_MADE, None, Reading(), None),
     ],
 )
-def test_what_a_failure_shows(ending, accepted, advice, outcome):
-    assert outcome_of(ending, accepted, advice) is outcome
+def test_what_a_failure_shows(ending, objection, reading, outcome):
+    assert outcome_of(ending, objection, reading) is outcome

@@ -1,21 +1,15 @@
 import dataclasses
+import json
+import threading
 
 import anyio
 import pytest
 
 from anew import Breaker, BreakerOpenError, RetryableError, add_hook, retrying
 from anew.testing import instant
-from tests.support.flaky import Flaky
+from tests.support.flaky import GIVE_UP, RECOVERY, Flaky, summary
 from tests.support.forms import FORMS
 from tests.support.virtual import now, on_both
-
-
-def summary(events):
-    return [(event.kind, event.attempt, event.reason) for event in events]
-
-
-RECOVERY = [("retry", 1, "backoff"), ("retry", 2, "backoff"), ("recovered", 3, None)]
-GIVE_UP = [*RECOVERY[:2], ("gave_up", 3, "attempts")]
 
 
 @FORMS
@@ -78,3 +72,23 @@ async def test_a_hook_of_the_process_hears_every_policy_until_it_is_removed():
     assert summary(events) == [("retry", 1, "backoff"), ("recovered", 2, None)]
     assert (events[0].args, events[0].kwargs) == (("secret",), {"key": "secret too"})
     assert "secret" not in repr(events)
+
+
+@on_both
+async def test_asdict_gives_plain_data_whatever_the_error_and_the_arguments():
+    class Uncopyable(RetryableError):
+        def __init__(self, *, response):
+            super().__init__()
+
+    events, lock = [], threading.Lock()
+    await retrying(hooks=events.append, jitter=None).call(Flaky(1, Uncopyable(response=1)), lock, key=lock)
+    assert json.loads(json.dumps(dataclasses.asdict(events[0]))) == {
+        "kind": "retry",
+        "operation": "tests.support.flaky.Flaky",
+        "attempt": 1,
+        "wait": 0.1,
+        "elapsed": 0,
+        "reason": "backoff",
+        "error_label": "Uncopyable",
+    }
+    assert (events[0].args, events[0].kwargs) == ((lock,), {"key": lock})

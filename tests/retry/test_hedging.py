@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from anew import RetryableError, retrying
-from tests.support.flaky import Flaky, note, pushback
+from tests.support.flaky import Flaky, note, pushback, rpc_error
 from tests.support.virtual import now, on_asyncio, on_both
 
 
@@ -181,8 +181,8 @@ async def test_a_delay_of_zero_starts_all_attempts_at_once():
 @on_both
 async def test_the_note_has_the_errors_of_other_attempts():
     with pytest.raises(RetryableError) as caught:
-        await POLICY.replace(attempts=2).call(Script((9, RetryableError()), (1, RetryableError("hedge"))))
-    assert "RetryableError(hedge)" in note(caught.value)
+        await POLICY.replace(attempts=2).call(Script((9, RetryableError()), (1, rpc_error())))
+    assert "AioRpcError(UNAVAILABLE)" in note(caught.value)
 
 
 @on_asyncio

@@ -1,10 +1,13 @@
-"""Input that may be half spent is not sent again."""
+"""Input that may be half spent is not sent again, and input that has not moved is."""
 
+import asyncio
 import collections
+import contextlib
 import dataclasses
-import inspect
 import io
 import itertools
+import socket
+import sqlite3
 import sys
 import tempfile
 import urllib.request
@@ -17,15 +20,17 @@ import httpx
 import pytest
 
 from anew import RetryableError, retrying
-from anew.retry.inputs import holds_one_shot
+from anew.retry.safety import inputs
 from tests.support.flaky import Flaky, note
+from tests.support.peers import peer
 from tests.support.virtual import on_asyncio, on_both
 
 URL = "http://127.0.0.1:1/"
 
 
 async def chunks():
-    yield b""
+    yield b"a"
+    yield b"b"
 
 
 @dataclasses.dataclass(slots=True)
@@ -36,22 +41,83 @@ class Job:
 Part = collections.namedtuple("Part", "body")
 
 
+class Uploader:
+    def __init__(self, send, data):
+        self.send, self.data = send, data
+
+    async def upload(self):
+        return await self.send(self.data)
+
+    async def upload_with_help(self):
+        return await self.upload()
+
+
 async def in_a_block(policy, send, data):
     async for attempt in policy:
         async with attempt:
-            if data is None:
-                data = io.BytesIO()
             await send(
                 "a line of its own",
                 data,
             )
 
 
+async def past_an_assignment(policy, send, data, path=None):
+    async for attempt in policy:
+        async with attempt:
+            if path:
+                data = io.BytesIO()
+            await send(data)
+
+
+async def from_a_dict(policy, send, data):
+    files = {"a": data}
+    async for attempt in policy:
+        async with attempt:
+            await send([file for _, file in files.items()])
+
+
+async def in_a_comprehension(policy, send, data):
+    async for attempt in policy:
+        async with attempt:
+            await send([data for _ in "a"])
+
+
+async def in_a_closure(policy, send, data):
+    @policy
+    async def upload():
+        await send(data)
+
+    await upload()
+
+
+async def in_a_helpers_closure(policy, send, data):
+    def body():
+        return data
+
+    await policy.call(lambda: send(body()))
+
+
+async def on_a_class(policy, send, data):
+    class Upload:
+        file = data
+
+        @policy
+        async def run(self):
+            await send(self.file)
+
+    await Upload().run()
+
+
+def from_globals(policy, send, data):
+    exec("async def upload(): await send(data)", names := {"send": send, "data": data})
+    return policy.call(names["upload"])
+
+
 WAYS = {
     "positional": lambda policy, send, data: policy.call(send, 1, data),
     "keyword": lambda policy, send, data: policy.call(send, data=data),
     "partial": lambda policy, send, data: policy.call(partial(send, data)),
-    "hedged": lambda policy, send, data: policy.replace(hedge_after=0.1).call(send, data),
+    "hedged": lambda policy, send, data: policy.replace(hedge_after=2).call(send, data),
     "files": lambda policy, send, data: policy.call(send, files={"f": ("a.bin", data)}),
     "list of files": lambda policy, send, data: policy.call(send, files=[("f", ("a.bin", data))]),
     "beside JSON": lambda policy, send, data: policy.call(send, [{"a": [1]}] * 10**5, [("f", (1, data))]),
@@ -60,89 +126,164 @@ WAYS = {
     "named tuple": lambda policy, send, data: policy.call(lambda part=Part(data): send(part.body)),
     "lambda": lambda policy, send, data: policy.call(lambda: send(data)),
     "lambda default": lambda policy, send, data: policy.call(lambda it=data: send(it)),
-    "lambda global": lambda policy, send, data: policy.call(eval("lambda: send(data)", locals())),
     "lambda as argument": lambda policy, send, data: policy.call(send, lambda: print(data)),
-    "attribute": lambda policy, send, data: policy.call(lambda o=SimpleNamespace(f=data): send(o.f)),
-    "block": in_a_block,
+    "attribute": lambda policy, send, data: policy.call(lambda o: send(o.f), SimpleNamespace(f=data)),
+    "self": lambda policy, send, data: policy.call(Uploader(send, data).upload),
+    "self, in a helper": lambda policy, send, data: policy.call(Uploader(send, data).upload_with_help),
+    **{
+        way.__name__: way
+        for way in (in_a_block, past_an_assignment, from_a_dict, in_a_comprehension, in_a_closure)
+    },
+    **{way.__name__: way for way in (in_a_helpers_closure, on_a_class, from_globals)},
 }
 
 
+def temporary(stack):
+    file = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+    return file, lambda: file.write(b"x")
+
+
+def step(iterator):
+    with contextlib.suppress(StopIteration):
+        iterator.asend(None).send(None)
+
+
+# Each gives an input, and a function that moves it.
+SOURCES = {
+    "generator": lambda stack: (rows := (row for row in "ab"), lambda: next(rows, None)),
+    "async generator": lambda stack: (rows := chunks(), lambda: step(rows)),
+    "file": lambda stack: (file := io.BytesIO(b"ab"), file.read),
+    "async file": lambda stack: (anyio.wrap_file(file := io.BytesIO(b"ab")), file.read),
+    "temporary file": temporary,
+}
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: iter([1]),
-        chunks,
-        io.BytesIO,
-        tempfile.NamedTemporaryFile,
-        lambda: anyio.wrap_file(io.BytesIO()),
-    ],
-)
+@pytest.mark.parametrize("source", SOURCES)
 @on_asyncio
-async def test_it_is_found_however_it_is_passed(make, way):
-    flaky, data = Flaky(1, takes=1), make()
+async def test_it_is_judged_by_its_state_however_it_is_passed(source, way, stack):
+    data, move = SOURCES[source](stack)
+    await WAYS[way](retrying(), untouched := Flaky(2), data)
+    move()
     with pytest.raises(RetryableError) as caught:
-        await WAYS[way](retrying(), flaky, data)
-    assert flaky.calls == 1 and "make it inside the call" in note(caught.value)
-    assert await WAYS[way](retrying(idempotent=True), again := Flaky(2, takes=1), data) in ("ok", None)
-    assert again.waits and min(again.waits) >= 1  # Never two attempts on one file at once.
-    if not inspect.iscoroutinefunction(close := getattr(data, "close", bool)):
-        close()
+        await WAYS[way](retrying(), spent := Flaky(2), data)
+    await WAYS[way](retrying(idempotent=True), vouched := Flaky(2), data)
+    assert (untouched.calls, spent.calls, vouched.calls) == (3, 1, 3)
+    assert "make it inside the call" in note(caught.value)
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("data", [b"bytes", [1], itertools.cycle("ab"), itertools.count(), mock.MagicMock()])
 @on_asyncio
 async def test_other_input_is_sent_again(data, way):
-    flaky = Flaky(2)
-    await WAYS[way](retrying(), flaky, data)
+    await WAYS[way](retrying(), flaky := Flaky(2), data)
     assert flaky.calls == 3
 
 
-def any_one_shot(values):
-    return any(map(holds_one_shot, values))
+@pytest.mark.parametrize("way", ["positional", "lambda", "self"])
+@pytest.mark.parametrize("idempotent", [False, True])
+@on_asyncio
+async def test_two_hedges_never_share_a_file(way, idempotent):
+    policy, slow = retrying(hedge_after=0.1, idempotent=idempotent), Flaky(2, takes=1)
+    await WAYS[way](policy, slow, io.BytesIO(b"ab"))
+    assert slow.calls == 3 and min(slow.waits) >= 1
 
 
-def test_a_dataclass_is_searched_for_files_alone_and_runs_no_loader():
+def is_spent(value, code=lambda value: None):
+    return inputs.of_call(code, (value,), {})
+
+
+def moved():
+    (file := io.BytesIO(b"ab")).read(1)
+    return file
+
+
+def test_what_cannot_tell_its_position_is_spent():
+    near, far = socket.socketpair()
+    (closed := io.BytesIO()).close()
+    with near, far, near.makefile("rb") as pipe:
+        assert all(map(is_spent, [iter([1]), map(str, [1]), pipe, closed, moved().read]))
+
+
+def test_a_dataclass_is_searched_for_files_and_runs_no_loader():
     @dataclasses.dataclass(init=False)
     class Row:
         body: object = property(lambda self: loaded.append(1))
 
     loaded = []
-    assert holds_one_shot(Job(io.BytesIO())) and not any_one_shot([Job(iter([1])), Row()]) and not loaded
+    assert is_spent(Job(moved())) and not is_spent(Job(iter([1])))
+    assert not is_spent(Row(), lambda row: row.body) and not loaded
 
 
-def test_logs_and_callbacks_are_not_input(tmp_path):
-    ids = iter(range(9))
-    with open(tmp_path / "log", "w") as log, open(tmp_path / "download", "wb") as download:
-        assert not any_one_shot([sys.stderr, {"log": log}, lambda: print(file=log), lambda done: next(ids)])
-        assert holds_one_shot(log) and holds_one_shot({"to": download})
+def test_an_attribute_that_the_code_does_not_name_is_left_alone():
+    owner = SimpleNamespace(file=moved(), size=1)
+    assert is_spent(owner, lambda owner: owner.file.read())
+    assert not is_spent(owner, lambda owner: (owner.size, owner.file.name, next(owner.file)))
+
+
+def test_output_is_spent_unless_it_is_a_log(tmp_path, stack):
+    names = {"app.log": "a", "rows.csv": "w", "rows.jsonl": "a", "image.png": "wb"}
+    files = [stack.enter_context((tmp_path / name).open(mode)) for name, mode in names.items()]
+    assert not any(map(is_spent, files))
+    for file in files:
+        file.write(b"x" if "b" in file.mode else "x")
+    assert list(map(is_spent, [*files, sys.stderr])) == [False, True, True, True, False]
+
+
+async def test_a_cursor_or_a_connection_is_input_only_where_the_code_does_not_ask_first(stack):
+    cursor = stack.enter_context(contextlib.closing(sqlite3.connect(":memory:"))).cursor()
+    near, _ = map(stack.enter_context, socket.socketpair())
+    for source, asks in [
+        (cursor, lambda cursor: cursor.execute("SELECT 1").fetchall()),
+        (stack.enter_context(near.makefile("rwb")), lambda port: (port.write(b"?"), port.readline())),
+        (asyncio.StreamReader(), lambda reader, writer=None: (writer.drain(), reader.readline())),
+    ]:
+        assert is_spent(source) and not is_spent(source, asks)
 
 
 def test_request_objects_are_looked_through():
-    for body in ({"content": iter([b""])}, {"content": chunks()}, {"files": {"f": ("a", io.BytesIO())}}):
-        assert any_one_shot([httpx.Request("POST", URL, **body)])
-    assert any_one_shot([urllib.request.Request(URL, io.BytesIO())])
-    whole = httpx.Request("POST", URL, json={"a": 1}), httpx.Request("POST", URL, files={"f": b"x"})
-    assert not any_one_shot([*whole, urllib.request.Request(URL, b"")])
+    for body in ({"content": iter([b""])}, {"files": {"f": ("a", moved())}}):
+        assert is_spent(httpx.Request("POST", URL, **body))
+    assert is_spent(urllib.request.Request(URL, moved()))
+    bodies = {"json": {"a": 1}}, {"files": {"f": b"x"}}, {"content": chunks()}
+    assert not any(is_spent(httpx.Request("POST", URL, **body)) for body in bodies)
 
 
 @pytest.mark.interop
-async def test_so_are_those_of_requests_and_aiohttp():
-    requests, aiohttp = pytest.importorskip("requests"), pytest.importorskip("aiohttp")
+async def test_so_are_the_wrappers_of_other_libraries():
+    requests, aiohttp, werkzeug = peer("requests"), peer("aiohttp"), peer("werkzeug.datastructures")
+    file = io.BytesIO(b"a\nb")
+    form, parts = aiohttp.FormData(), aiohttp.MultipartWriter()
+    form.add_field("f", file, filename="a")
+    parts.append(file)
+    request = requests.Request("POST", URL, data=file)
+    bar = peer("tqdm").tqdm(file, disable=True)
+    wrappers = [form, parts, request, request.prepare(), werkzeug.FileStorage(file), bar]
+    assert not any(map(is_spent, wrappers))
+    file.read(1)
+    assert all(map(is_spent, wrappers))
 
-    def objects(data):
-        form, parts = aiohttp.FormData(), aiohttp.MultipartWriter()
-        form.add_field("f", data, filename="a")
-        parts.append(data)
-        request = requests.Request("POST", URL, data=data)
-        return form, parts, request, request.prepare()
 
-    assert [any_one_shot([value]) for value in objects(io.BytesIO(b"x"))] == [True] * 4
-    assert not any_one_shot(objects(b"x"))
+@pytest.mark.interop
+def test_a_django_request_is_spent_only_if_its_body_is_gone():
+    if not (settings := peer("django.conf").settings).configured:
+        settings.configure()
+    factory = peer("django.test").RequestFactory()
+    get, cached, streamed = factory.get("/"), factory.put("/", b"ab"), factory.put("/", b"ab")
+    form = factory.post("/", {"f": io.BytesIO(b"ab")})
+    assert (get.read(), cached.body, form.FILES["f"].size) == (b"", b"ab", 2)
+    assert not any(map(is_spent, [get, cached, streamed, form]))
+    streamed.read(1), form.FILES["f"].read(1)
+    assert is_spent(streamed) and is_spent(form)
 
 
-def test_the_search_is_bounded():
+def test_the_search_is_bounded_and_refuses_where_it_fails():
     class Counted(list):
         taken = 0
 
@@ -151,37 +292,32 @@ def test_the_search_is_bounded():
                 Counted.taken += 1
                 yield item
 
+    class Changing(list):
+        def __iter__(self):
+            raise RuntimeError("changed size during iteration")
+
     loop = Counted()
     loop += [loop] * 100_000
-    assert not any_one_shot([loop]) and Counted.taken <= 10_000
+    assert not is_spent(loop) and 0 < Counted.taken <= 10_000 and is_spent(Changing())
 
 
 @on_both
-async def test_what_is_meant_to_advance_is_left_alone():
-    flaky, tokens, log = Flaky(2), iter(range(99)), io.StringIO()
+async def test_what_is_meant_to_advance_or_is_made_inside_is_left_alone():
+    flaky, tokens, old = Flaky(2), iter(range(99)), moved()
 
     @retrying
     async def closes_over():
-        return await flaky(next(tokens))
+        return await flaky(next(tokens), old.getvalue())
 
     assert await closes_over() == "ok"
-    for call in (lambda: flaky(log.write("x")), partial(flaky, log=sys.stderr)):
-        flaky.failures = flaky.calls + 2
-        assert await retrying().call(call) == "ok"
-    flaky.failures = flaky.calls + 2
+    flaky.failures, opened = flaky.calls + 2, moved()
     async for attempt in retrying():
-        fresh = io.BytesIO()
+        fresh = moved()
         async with attempt:
-            with io.BytesIO() as opened:
-                await flaky(next(tokens), fresh, opened, log.write("x"), print(end="", file=sys.stderr))
-    assert attempt.number == 3 and list(tokens)
-
-
-@on_both
-async def test_reading_from_a_file_spends_it_too():
-    file = io.BytesIO(b"data")
-    with pytest.raises(RetryableError):
-        await retrying().call(lambda send=Flaky(1): send(file.read()))
+            with moved() as opened:
+                for part in [moved()]:
+                    await flaky(next(tokens), fresh, opened, part, print(end="", file=sys.stderr))
+    assert attempt.number == 3
 
 
 @on_both
@@ -197,8 +333,19 @@ async def test_self_may_be_an_iterator():
 
 
 @on_both
+async def test_a_download_into_an_open_file_is_not_written_twice():
+    flaky, out = Flaky(1), io.BytesIO()
+    with pytest.raises(RetryableError):
+        async for attempt in retrying():
+            async with attempt:
+                out.write(b"half")
+                await flaky()
+    assert out.getvalue() == b"half"
+
+
+@on_both
 async def test_a_block_is_searched_to_its_end_and_no_further():
-    flaky, file, later = Flaky(1), io.BytesIO(b"data"), io.BytesIO()
+    flaky, file, earlier, later = Flaky(1), moved(), moved(), moved()
     with pytest.raises(RetryableError):
         async for attempt in retrying():
             async with attempt:
@@ -206,10 +353,32 @@ async def test_a_block_is_searched_to_its_end_and_no_further():
                     await flaky()
                     if not file.read(2):
                         break
+    assert earlier.read() == b"b"
     async for attempt in retrying():
         async with attempt:
             try:
                 await Flaky(attempt.number < 3)()
             finally:
                 await anyio.sleep(0)
-    assert attempt.number == 3 and later.read() == b""
+    assert attempt.number == 3 and later.read() == b"b"
+
+
+@pytest.mark.parametrize(("idempotent", "calls"), [(False, 1), (True, 5)])
+@on_both
+async def test_a_block_without_bytecode_is_repeated_only_if_vouched_for(idempotent, calls):
+    """As under Cython, mypyc and Nuitka, whose frames have no table of exception handlers."""
+    flaky = Flaky()
+    async for attempt in retrying(idempotent=idempotent):
+        await attempt.__aenter__()
+        error = (await collect(flaky()))[0]
+        frame = eval("__import__('sys')._getframe()")
+        traceback = type(error.__traceback__)(None, frame, -1, 1)
+        await attempt.__aexit__(type(error), error, traceback)
+    assert flaky.calls == calls and ("compiled" in note(error)) is not idempotent
+
+
+async def collect(call):
+    try:
+        return [await call]
+    except RetryableError as error:
+        return [error]

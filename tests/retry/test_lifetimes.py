@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import cloudpickle
 import grpc
@@ -16,9 +17,10 @@ import pytest
 from anew import Breaker, BreakerOpenError, Budget, NotReadyError, RetryableError, caused_by, retrying
 from anew.retry.operation import operation_of
 from anew.retry.scope import current
+from anew.retry.timing import clock
 from tests.support.flaky import Flaky, note
 from tests.support.forms import as_call, as_hedged, every_form
-from tests.support.virtual import on_asyncio
+from tests.support.virtual import VirtualLoop, on_asyncio, run_asyncio
 
 
 class Held:
@@ -180,3 +182,63 @@ async def test_a_stubs_operation_belongs_to_its_channel_and_ends_with_it():
             channels.append(weakref.ref(channel))
     gc.collect()
     assert len(set(operations)) == 20 and channels[0]() is None
+
+
+def test_calls_that_have_ended_leave_no_timer():
+    async def main():
+        for _ in range(50):
+            await retrying(timeout=3600).call(asyncio.sleep, 0)
+            await retrying(timeout=0.002).call(asyncio.sleep, 0.001)
+        return [timer for timer in asyncio.get_running_loop()._scheduled if not timer.cancelled()]
+
+    assert run_asyncio(main, VirtualLoop) == []
+
+
+async def lone_call_waits(policy):
+    """The waits of a call that times out twenty times. Alone in its budget, it is never held."""
+    flaky = Flaky(20, TimeoutError)
+    await policy.replace(attempts=None, wait=0).call(flaky)
+    return set(flaky.waits)
+
+
+@on_asyncio
+async def test_a_loop_that_is_left_between_attempts_leaves_the_budget():
+    policy = retrying(on=TimeoutError, budget=Budget())
+    async for attempt in policy:
+        async with attempt:
+            raise TimeoutError
+        break
+    assert await lone_call_waits(policy) == {0}
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_calls_on_a_closed_event_loop_hold_up_nobody_and_are_freed(no_collector, collects):
+    policy, alive = retrying(on=TimeoutError, budget=Budget()), weakref.WeakSet()
+
+    async def start():
+        for _ in range(30):
+            alive.add(held := Held())
+            asyncio.create_task(policy.call(Flaky(error=TimeoutError), held))
+        await asyncio.sleep(0.15)
+
+    loop = VirtualLoop()
+    loop.set_exception_handler(lambda *_: None)
+    with mock.patch.object(clock, "now", loop.time):
+        loop.run_until_complete(start())
+    loop.close()
+    assert len(alive) == 30
+    if collects:
+        gc.collect()
+        assert not alive
+    assert run_asyncio(lambda: lone_call_waits(policy)) == {0}
+
+
+def test_compiled_functions_are_operations_of_their_own():
+    class Compiled:
+        """Like those of Cython, mypyc and Nuitka, which are all of one class."""
+
+        def __init__(self, function):
+            self.__code__, self.__name__, self.__module__ = function.__code__, function.__name__, None
+
+    one, other, again = (operation_of(Compiled(f)) for f in (as_call, as_hedged, as_call))
+    assert one is again and (one.name, other.name) == ("forms.as_call", "forms.as_hedged")

@@ -26,8 +26,7 @@ def quiet(caplog):
 def test_the_default_budget_meets_its_goal(name):
     workload = (LARGER if any(part in name for part in NEED_MORE) else SMALL)[name]
     ours, goal = simulate(workload), workload.goal
-    # Plain retries are costly to play through an outage, where the goal does not depend on them.
-    plain = ours if goal.load < 2 or "stall" in name else simulate(workload, budget=None)
+    plain = simulate(workload, budget=None)
     assert goal.is_met(ours, plain), f"{ours}, beside {plain}"
 
 

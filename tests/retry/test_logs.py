@@ -4,9 +4,10 @@ import threading
 
 import pytest
 
-from anew import RetryableError, retrying
-from anew.retry import logs
-from tests.support.flaky import Flaky, rpc_error
+from anew import Breaker, RetryableError, retrying
+from anew.retry.reporting import logs
+from tests.support.flaky import Flaky, note, rpc_error
+from tests.support.process import run_python
 from tests.support.virtual import on_asyncio, on_both
 
 SECRET = "http://user:password@host/?key=SECRET"
@@ -86,20 +87,52 @@ async def test_each_operation_has_its_own_first_lines_and_gets_them_back_after_a
     assert summaries(caplog) == [{"retries": 45}] and caplog.records[-1].anew_kind == "retry"
 
 
-def test_the_last_summary_needs_no_further_event(caplog, monkeypatch):
-    written = threading.Event()
+@on_asyncio
+async def test_the_last_summary_needs_no_further_event_and_no_thread(caplog):
+    threads = set(threading.enumerate())
+    await retrying(attempts=None, wait=0).call(Flaky(50))
+    assert set(threading.enumerate()) <= threads and not summaries(caplog)
+    await asyncio.sleep(5.1)
+    assert summaries(caplog) == [{"retries": 45}]
 
-    class Watcher(logging.Filter):
-        def filter(self, record):
-            if record.anew_kind == "summary":
-                written.set()
-            return True
 
-    monkeypatch.setattr(logs, "_PERIOD", 0.2)
-    monkeypatch.setattr(logs, "_timer", None)
-    monkeypatch.setattr(logs.logger, "filters", [Watcher()])
-    asyncio.run(retrying(attempts=None, wait=0).call(Flaky(50)))
-    assert written.wait(30)
+AT_EXIT = """
+from anew import retrying
+left = [OSError] * 7
+@retrying(on=OSError, wait=0, attempts=10).blocking
+def flush():
+    if left:
+        raise left.pop()
+class Client:
+    def __del__(self):
+        flush()
+        print("flushed")
+client = Client()
+"""
+
+
+def test_retries_work_as_the_interpreter_exits_and_nothing_is_logged_after_the_program():
+    assert run_python("-c", AT_EXIT).stdout == "flushed\n"
+    ended = run_python("-c", AT_EXIT + "import sys; flush(); print('the end', file=sys.stderr)")
+    assert ended.stderr.endswith("the end\n") and ended.stderr.count("retrying") == 5
+
+
+@on_both
+async def test_a_log_handler_that_raises_changes_no_outcome(monkeypatch):
+    seen = []
+    monkeypatch.setattr(logging.getLogger("anew"), "filters", [lambda record: seen.append(record) or 1 / 0])
+    assert await retrying(hooks=lambda event: 1 / 0).call(Flaky(2)) == "ok"
+    with pytest.raises(RetryableError):
+        await retrying(breaker=Breaker(2)).call(Flaky())
+    assert any("has opened" in record.msg for record in seen)
+
+
+@pytest.mark.parametrize("error", [RetryableError(SECRET), rpc_error(details=SECRET)])
+@on_both
+async def test_the_note_has_no_errors_text(error):
+    with pytest.raises(type(error)) as caught:
+        await retrying().call(Flaky(error=error))
+    assert type(error).__name__ in note(caught.value) and "password" not in note(caught.value)
 
 
 @on_asyncio

@@ -20,7 +20,7 @@ from anew import (
     is_retryable,
     retrying,
 )
-from anew.errors.hints import NO_ADVICE
+from anew.errors.reading import NOTHING
 from anew.retry.schedule import Schedule
 from tests.support.flaky import Flaky, note, pushback, rpc_error
 from tests.support.virtual import now, on_asyncio, on_both
@@ -293,7 +293,7 @@ async def test_replace_derives_a_policy_and_leaves_the_original():
 )
 def test_gates_are_told_how_long_the_rest_of_a_schedule_takes(wait, max_wait, count, span):
     schedule = Schedule(wait, max_wait, None)
-    schedule.next(None, NO_ADVICE)
+    schedule.next(None, NOTHING)
     assert schedule.span(count) == pytest.approx(span)
 
 

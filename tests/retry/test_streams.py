@@ -243,3 +243,53 @@ async def test_a_manager_that_is_cancelled_just_after_its_entry_is_exited():
         async with manager():
             log.append("body")
     assert log == ["exited"]
+
+
+def relayed(function):
+    async def relay():
+        async with contextlib.aclosing(function()) as items:
+            async for item in items:
+                yield item
+
+    return relay
+
+
+@pytest.mark.parametrize(
+    "between", [relayed, lambda function: relayed(retrying(timeout=1)(relayed(function)))]
+)
+@pytest.mark.parametrize("body", [0.9, 5])
+@on_both
+async def test_a_managers_exit_has_no_time_limit_whatever_is_between_the_decorators(between, body):
+    log = []
+
+    @contextlib.asynccontextmanager
+    @between
+    @retrying(timeout=1)
+    async def transaction():
+        yield
+        await anyio.sleep(5)
+        log.append("commit")
+
+    async with transaction():
+        await anyio.sleep(body)
+    assert log == ["commit"]
+
+
+@pytest.mark.parametrize("at_entry", [True, False])
+@on_both
+async def test_a_stream_that_a_manager_reads_keeps_its_timeout(at_entry):
+    @retrying(timeout=1)
+    async def slow():
+        yield
+        await anyio.sleep(5)
+
+    @contextlib.asynccontextmanager
+    async def manager():
+        _ = at_entry and [item async for item in slow()]
+        yield
+        _ = [item async for item in slow()]
+
+    with pytest.raises(TimeoutError):
+        async with manager():
+            assert not at_entry
+    assert now() == 1

@@ -7,8 +7,7 @@ import grpc
 import pytest
 
 from anew.testing import Fault
-from tests.rpc.test_retries import DOWN, vias
-from tests.rpc.test_transparency import shapes
+from tests.support.rpcs import DOWN, shapes, vias
 from tests.support.service import Note, finish, interceptors, numbered, start
 
 # Before grpcio 1.83, an intercepted call's finaliser raises the interceptor's error once more.

@@ -1,7 +1,6 @@
 """A call that has ended keeps nothing alive, and does not need the cycle collector for that."""
 
 import asyncio
-import ctypes
 import gc
 import itertools
 from contextlib import suppress
@@ -18,7 +17,7 @@ from anew.grpc.client.sender import Sender
 from anew.retry.run import Run
 from anew.testing import Fault
 from benchmarks.server import running
-from tests.rpc.test_retries import DOWN, vias
+from tests.support.rpcs import DOWN, malloced, vias
 from tests.support.service import (
     SHAPES,
     eventually,
@@ -71,17 +70,6 @@ async def test_an_ended_call_is_freed_at_once(serve, via, no_collector, caplog):
             with suppress(TimeoutError):
                 await eventually(lambda: not ours(), 2)
             assert not ours(), (shape, faults)
-
-
-def malloced():
-    """The bytes that C code holds, which Python's own tools do not see."""
-    try:
-        mallinfo = ctypes.CDLL(None).mallinfo2
-    except (AttributeError, OSError, TypeError):
-        pytest.skip("needs glibc")
-    mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
-    sizes = mallinfo().sizes
-    return sizes[4] + sizes[7]  # Mapped, and on the heap.
 
 
 async def leak_of(use):

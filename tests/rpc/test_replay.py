@@ -12,8 +12,8 @@ from grpc.aio import AioRpcError
 
 from anew.grpc import wrap_channel
 from anew.testing import Fault
-from tests.rpc.test_retries import DOWN, failure, vias
 from tests.support.process import echo_server
+from tests.support.rpcs import DOWN, failure, vias
 from tests.support.service import QUICK, Note, eventually, finish, free_address, numbered
 
 

@@ -9,12 +9,10 @@ from grpc.aio import AioRpcError
 from anew import Breaker, BreakerOpenError, retrying
 from anew.grpc import server_interceptor, wrap_channel
 from anew.testing import Fault, instant
-from tests.retry.test_events import GIVE_UP, RECOVERY, summary
-from tests.rpc.test_transparency import Hanging, all_shapes, drain, shapes
-from tests.support.flaky import note
+from tests.support.flaky import GIVE_UP, RECOVERY, note, summary
+from tests.support.rpcs import DOWN, Hanging, all_shapes, drain, failure, shapes, vias
 from tests.support.service import (
     QUICK,
-    VIAS,
     Note,
     Stub,
     eventually,
@@ -23,15 +21,6 @@ from tests.support.service import (
     resetting_server,
     start,
 )
-
-vias = pytest.mark.parametrize("via", VIAS)
-DOWN = "UNAVAILABLE"
-
-
-async def failure(call):
-    with pytest.raises(AioRpcError) as caught:
-        await finish(call)
-    return caught.value
 
 
 async def test_a_decorated_stub_method_on_a_plain_channel(serve):

@@ -11,9 +11,8 @@ from grpc.aio import AioRpcError
 
 from anew import RetryableError, retrying
 from anew.grpc import Once, server_interceptor, wrap_channel
-from tests.rpc.test_retries import DOWN, failure, vias
-from tests.rpc.test_transparency import Hanging, shapes
 from tests.support.flaky import note
+from tests.support.rpcs import DOWN, Hanging, failure, shapes, vias
 from tests.support.service import Note, Stub, eventually, finish, free_address, start
 
 ONCE = {"/test.Notes/": None}

@@ -21,69 +21,14 @@ from anew import (
 from anew.grpc import server_interceptor
 from anew.grpc.server.handlers import rebuild
 from anew.testing import Fault
-from tests.rpc.test_retries import DOWN, failure, vias
-from tests.rpc.test_transparency import Hanging, drain
-from tests.support.service import QUICK, Note, eventually, finish, numbered, services, start
+from tests.support.rpcs import DOWN, VERDICT, Hanging, error_from, failure, handler, raising, vias
+from tests.support.service import QUICK, Note, eventually, finish, services, start
 
-VERDICT = make_coordination_error(Status(DOWN, "peer died", {"extra": b"\x00\xff"}), "worker", 7)
 STYLES = [("Get", "coroutine"), ("Put", "coroutine"), ("Get", "sync"), ("Put", "sync")]
 STYLES += [
     (shape, style) for shape in ("List", "Chat") for style in ("writer", "async generator", "generator")
 ]
 styles = pytest.mark.parametrize(("shape", "style"), STYLES)
-
-
-def handler(style, end):
-    """Reads its requests, gives notes 0, 1 and 2, and calls `end(context)`."""
-
-    async def coroutine(request, context):
-        await drain(request)
-        end(context)
-        return Note(number=3)
-
-    async def writer(request, context):
-        await drain(request)
-        for note in numbered(3):
-            await context.write(note)
-        end(context)
-
-    async def async_generator(request, context):
-        await drain(request)
-        for note in numbered(3):
-            yield note
-        end(context)
-
-    def sync(request, context):
-        isinstance(request, Note) or list(request)
-        end(context)
-        return Note(number=3)
-
-    def generator(request, context):
-        isinstance(request, Note) or list(request)
-        yield from numbered(3)
-        end(context)
-
-    return locals()[style.replace(" ", "_")]
-
-
-def raising(error):
-    def end(context):
-        context.set_trailing_metadata((("mine", "kept"),))
-        raise error
-
-    return end
-
-
-async def error_from(serve, error, shape="Get", style="coroutine"):
-    server = await serve(server_interceptor(), **{shape: handler(style, raising(error))})
-    call, seen = start(server.stub("bare"), shape), []
-    with pytest.raises(grpc.aio.AioRpcError) as caught:
-        if shape in ("Get", "Put"):
-            await call
-        async for note in call:
-            seen.append(note.number)
-    assert server.calls == 1 and seen == ([] if shape in ("Get", "Put") else [0, 1, 2])
-    return caught.value
 
 
 @styles

@@ -9,7 +9,7 @@ import pytest
 from anew import retrying
 from anew.grpc import client_interceptors
 from anew.testing import Fault
-from tests.rpc.test_retries import DOWN, failure
+from tests.support.rpcs import DOWN, failure
 from tests.support.service import Note, Stub, finish, free_address, start
 
 RETRY = {

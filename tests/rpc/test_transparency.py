@@ -9,30 +9,10 @@ from grpc import StatusCode
 from grpc.aio import EOF, AioRpcError
 
 from anew.grpc import wrap_channel
-from tests.support.service import SHAPES, Note, Stub, eventually, finish, free_address, numbered, start
+from tests.support.rpcs import Hanging, all_shapes, drain, shapes
+from tests.support.service import Note, Stub, eventually, finish, free_address, numbered, start
 
 pytestmark = pytest.mark.parametrize("via", ["bare", "wrapper"])
-shapes = pytest.mark.parametrize("shape", SHAPES)
-
-
-def all_shapes(handler):
-    return dict.fromkeys(SHAPES, handler)
-
-
-async def drain(request):
-    return [note async for note in request] if hasattr(request, "__aiter__") else request
-
-
-class Hanging:
-    def __init__(self):
-        self.entered = self.left = 0
-
-    async def handle(self, request, context):
-        self.entered += 1
-        try:
-            await asyncio.sleep(60)
-        finally:
-            self.left += 1
 
 
 @shapes

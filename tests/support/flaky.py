@@ -43,3 +43,23 @@ def pushback(value, code="UNAVAILABLE"):
 def note(error):
     (text,) = error.__notes__
     return text
+
+
+def summary(events):
+    return [(event.kind, event.attempt, event.reason) for event in events]
+
+
+RECOVERY = [("retry", 1, "backoff"), ("retry", 2, "backoff"), ("recovered", 3, None)]
+
+GIVE_UP = [*RECOVERY[:2], ("gave_up", 3, "attempts")]
+
+
+async def hangs():
+    await anyio.sleep(100)
+
+
+async def converts():
+    try:
+        await anyio.sleep(100)
+    finally:
+        raise RetryableError

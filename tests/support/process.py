@@ -19,3 +19,11 @@ async def running(*command, announces=True):
 
 def echo_server(address):
     return running(sys.executable, str(Path(__file__).with_name("echo_server.py")), address)
+
+
+def run_python(*arguments):
+    """Run a Python program to a clean end, with warnings as errors."""
+    command = [sys.executable, "-W", "error", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done

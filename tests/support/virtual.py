@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from anew.retry import clock
+from anew.retry.timing import clock
 
 use_uvloop = use_eager_tasks = False
 

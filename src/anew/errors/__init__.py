@@ -1,1 +1,1 @@
-"""What an error means. Nothing here does I/O, and protobuf loads on first use."""
+"""What an error means. Nothing here does I/O. grpc and protobuf load with the first error that needs them."""

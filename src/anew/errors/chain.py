@@ -1,6 +1,7 @@
-"""Walking the errors behind an error."""
+"""The errors behind an error."""
 
 from collections.abc import Iterator
+from typing import NoReturn
 
 
 def related(error: BaseException, *, causes: bool = True, contexts: bool = True) -> Iterator[BaseException]:
@@ -15,3 +16,14 @@ def related(error: BaseException, *, causes: bool = True, contexts: bool = True)
             pending += other.__cause__ if causes else None, other.__context__ if contexts else None
             if isinstance(other, BaseExceptionGroup):
                 pending += other.exceptions
+
+
+def raise_again(error: BaseException) -> NoReturn:
+    """Raise an error that was caught elsewhere. A plain `raise` may replace its `__context__`."""
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        if context is not None:
+            object.__setattr__(error, "__context__", context)  # It may be a frozen dataclass.
+        del error, context  # This frame is in the traceback.

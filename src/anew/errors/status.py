@@ -1,10 +1,13 @@
 """A status, and the exception that carries one."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from grpc import StatusCode
+
+T = TypeVar("T")
 
 CODES_BY_NUMBER: Mapping[int, StatusCode] = {code.value[0]: code for code in StatusCode}
 
@@ -33,6 +36,8 @@ def parse_code(value: object) -> StatusCode:
 class Status:
     """A code, a message, and payloads keyed by type URL."""
 
+    __module__ = "anew"
+
     code: StatusCode
     message: str
     payloads: Mapping[str, bytes] = field(hash=False)
@@ -60,6 +65,16 @@ def payload_key(status: Status, url: str) -> str | None:
     return None
 
 
+def payload_of(status: Status | None, url: str, decode: Callable[[bytes], T]) -> T | None:
+    """One decoded payload; `None` if it is absent or damaged."""
+    if status is None or (key := payload_key(status, url)) is None:
+        return None
+    try:
+        return decode(status.payloads[key])
+    except Exception:
+        return None
+
+
 def reduce_without_init(error: BaseException) -> tuple[object, ...]:
     """A `__reduce__` that skips `__init__`, so that any subclass pickles and copies."""
     return Exception.__new__, (type(error),), {**vars(error), "args": error.args}
@@ -67,6 +82,8 @@ def reduce_without_init(error: BaseException) -> tuple[object, ...]:
 
 class StatusError(Exception):
     """An error with a `Status`, which `server_interceptor()` sends to the client whole."""
+
+    __module__ = "anew"
 
     def __init__(self, status: Status) -> None:
         if not isinstance(status, Status):

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from anew.errors.messages import load_messages
+from anew.errors.retryable import COORDINATION_ERROR_PAYLOAD_KEY, DETAILS_KEY
 from anew.errors.status import Status, payload_key
 
-DETAILS_KEY = "grpc-status-details-bin"
-COORDINATION_ERROR_PAYLOAD_KEY = "type.googleapis.com/tensorflow.CoordinationServiceError"
+PUSHBACK_KEY = "grpc-retry-pushback-ms"
 
 # Above 8 KiB of trailers, gRPC clients replace the status with RESOURCE_EXHAUSTED at random.
 TRAILER_LIMIT = 7000

@@ -1,109 +1,69 @@
-"""A policy's options, checked and in the form that a run reads."""
+"""A policy's options: as users give them, and checked, as a run reads them."""
 
 import enum
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from math import inf
-from typing import Any
+from typing import Any, TypedDict
 
-from anew.errors.retryable import is_retryable
-from anew.retry.checks import Duration, count, seconds
-from anew.retry.events import Hook
+from anew.checks import Duration, count, seconds
+from anew.errors.predicates import is_retryable
 from anew.retry.gates.breaker import Breaker
 from anew.retry.gates.budget import Budget
 from anew.retry.matching import On, Predicate, matcher, plain_predicate
-from anew.retry.schedule import Jitter, WaitGenerator
+from anew.retry.reporting.events import Hook
+from anew.retry.schedule import Jitter, WaitGenerator, twenty_percent
+
+
+class Keywords(TypedDict, total=False):
+    """What `retrying()` and `replace()` take."""
+
+    on: On
+    attempts: int | None
+    timeout: Duration | None
+    attempt_timeout: Duration | None
+    wait: Duration | WaitGenerator
+    max_wait: Duration | None
+    jitter: Jitter | None
+    budget: Budget | None
+    breaker: Breaker | None
+    hedge_after: Duration | None
+    hooks: Hook | Iterable[Hook] | None
+    until: Predicate | None
+    idempotent: bool
 
 
 class Default(enum.Enum):
     BUDGET = "the budget of whatever is called"
 
 
-OWN_BUDGET = Default.BUDGET
+def _option(default: object, check: Callable[[str, Any], object], if_none: object = ...) -> Any:
+    """`check(name, value)` raises, or gives what a run reads. `None` is allowed if it has a meaning."""
+    return default, check, if_none
 
 
-class Options:
-    """Never changed once made. An absent limit is infinity, so comparing with it needs no special case."""
+def _instance(kind: Any, described: str) -> Callable[[str, Any], object]:
+    def check(name: str, value: object) -> object:
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be {described}, not {value!r}")
+        return value
 
-    __slots__ = (
-        "attempt_timeout",
-        "attempts",
-        "breaker",
-        "budget",
-        "hedge_after",
-        "hooks",
-        "idempotent",
-        "jitter",
-        "max_wait",
-        "on",
-        "timeout",
-        "until",
-        "wait",
-    )
-
-    def __init__(
-        self,
-        on: On,
-        attempts: int | None,
-        timeout: Duration | None,
-        attempt_timeout: Duration | None,
-        wait: Duration | WaitGenerator,
-        max_wait: Duration | None,
-        jitter: Jitter | None,
-        budget: Budget | Default | None,
-        breaker: Breaker | None,
-        hedge_after: Duration | None,
-        hooks: Hook | Iterable[Hook] | None,
-        until: Predicate | None,
-        idempotent: bool,
-    ) -> None:
-        self.on: Callable[[Any], bool] = is_retryable if on is is_retryable else matcher(on)
-        self.attempts = inf if attempts is None else count("attempts", attempts)
-        self.timeout = inf if timeout is None else seconds("timeout", timeout)
-        self.attempt_timeout = inf if attempt_timeout is None else seconds("attempt_timeout", attempt_timeout)
-        if not self.attempt_timeout:
-            raise ValueError("attempt_timeout must be more than zero; for no limit, pass None")
-        self.wait = _wait_generator(wait) if callable(wait) else _first_wait(wait)
-        self.max_wait = None if max_wait is None else seconds("max_wait", max_wait)
-        if not (jitter is None or callable(jitter)):
-            raise TypeError(f"jitter must be a function such as backoff.full_jitter, or None, not {jitter!r}")
-        self.jitter = jitter
-        if not (budget is OWN_BUDGET or budget is None or isinstance(budget, Budget)):
-            raise TypeError(f"budget must be a Budget() or None, not {budget!r}")
-        self.budget = budget
-        if not (breaker is None or isinstance(breaker, Breaker)):
-            raise TypeError(f"breaker must be a Breaker() or None, not {breaker!r}")
-        self.breaker = breaker
-        self.hedge_after = None if hedge_after is None else seconds("hedge_after", hedge_after)
-        self.hooks = () if hooks is None else _hooks(hooks)
-        self.until = None if until is None else plain_predicate("until", until)
-        if not isinstance(idempotent, bool):
-            raise TypeError(f"idempotent must be True or False, not {idempotent!r}")
-        self.idempotent = idempotent
-
-    def replace(self, changes: dict[str, Any]) -> "Options":
-        settings = {name: getattr(self, name) for name in self.__slots__}
-        if unknown := changes.keys() - settings.keys():
-            raise TypeError(f"{min(unknown)} is not an option of retrying(); they are {', '.join(settings)}")
-        if self.attempts == inf:
-            settings["attempts"] = None
-        return Options(**settings | changes)
-
-    def only_for_calls(self, what: str, *names: str) -> None:
-        """Refuse the named options, which `what` cannot honour."""
-        for name in names:
-            if getattr(self, name) is not None:
-                raise ValueError(
-                    f"{name} is for calls, and {what} cannot honour it; use replace({name}=None)"
-                )
+    return check
 
 
-def _first_wait(wait: object) -> float:
+def _positive_seconds(name: str, value: object) -> float:
+    if not (result := seconds(name, value)):
+        raise ValueError(f"{name} must be more than zero; for no limit, pass None")
+    return result
+
+
+def _wait(name: str, wait: object) -> float | WaitGenerator:
+    if callable(wait):
+        return _wait_generator(wait)
     if type(wait) is not float and isinstance(wait, Generator):
         raise TypeError(
             "wait takes the generator function, as in backoff.fibo or partial(backoff.expo, factor=2)"
         )
-    first = seconds("wait", wait)
-    if first == inf:
+    if (first := seconds(name, wait)) == inf:
         raise ValueError("wait must be finite")
     return first
 
@@ -120,8 +80,52 @@ def _wait_generator(wait: WaitGenerator) -> WaitGenerator:
     return wait
 
 
-def _hooks(hooks: Hook | Iterable[Hook]) -> tuple[Hook, ...]:
+def _hooks(name: str, hooks: Hook | Iterable[Hook]) -> tuple[Hook, ...]:
     found = tuple(hooks) if isinstance(hooks, Iterable) and not callable(hooks) else (hooks,)
     if not all(map(callable, found)):
-        raise TypeError(f"hooks must be callables that take an Event, not {hooks!r}")
+        raise TypeError(f"{name} must be callables that take an Event, not {hooks!r}")
     return found
+
+
+class _Table:
+    """Each option's type once it is checked, its default, and its check. An absent limit is infinity."""
+
+    on: Callable[[Any], bool] = _option(is_retryable, lambda _, on: matcher(on))
+    attempts: float = _option(5, count, inf)
+    timeout: float = _option(inf, seconds, inf)
+    attempt_timeout: float = _option(inf, _positive_seconds, inf)
+    wait: float | WaitGenerator = _option(0.1, _wait)
+    max_wait: float | None = _option(None, seconds, None)
+    jitter: Jitter | None = _option(
+        twenty_percent, _instance(Callable, "a function such as backoff.full_jitter, or None"), None
+    )
+    budget: Budget | Default | None = _option(Default.BUDGET, _instance(Budget, "a Budget() or None"), None)
+    breaker: Breaker | None = _option(None, _instance(Breaker, "a Breaker() or None"), None)
+    hedge_after: float | None = _option(None, seconds, None)
+    hooks: tuple[Hook, ...] = _option((), _hooks, ())
+    until: Predicate | None = _option(None, plain_predicate, None)
+    idempotent: bool = _option(False, _instance(bool, "True or False"))
+
+
+_TABLE = {name: row for name, row in vars(_Table).items() if not name.startswith("_")}
+_DEFAULTS = {name: default for name, (default, _, _) in _TABLE.items()}
+
+
+class Options(_Table):
+    """Never changed once made."""
+
+    def __init__(self, given: Mapping[str, object], base: "Options | None" = None) -> None:
+        values = self.__dict__ = (_DEFAULTS if base is None else vars(base)).copy()
+        for name, value in given.items():
+            if name not in _TABLE:
+                raise TypeError(f"{name} is not an option of retrying(); they are {', '.join(_TABLE)}")
+            _, check, if_none = _TABLE[name]
+            values[name] = if_none if value is None and if_none is not ... else check(name, value)
+
+    def only_for_calls(self, what: str, *names: str) -> None:
+        """Refuse the named options, which `what` cannot honour."""
+        for name in names:
+            if getattr(self, name) is not None:
+                raise ValueError(
+                    f"{name} is for calls, and {what} cannot honour it; use replace({name}=None)"
+                )

@@ -1,13 +1,14 @@
 """A policy's options, applied to one operation."""
 
 from math import inf
-from typing import Any
+from typing import Any, Final
 
 from anew.retry.gates.budget import Budget
 from anew.retry.gates.gate import Gate
 from anew.retry.operation import Operation
-from anew.retry.options import OWN_BUDGET, Options
+from anew.retry.options import Default, Options
 
+_OWN_BUDGET: Final = Default.BUDGET
 _NO_BUDGET = Budget()  # It is never among a plan's gates, so it is never listening.
 
 
@@ -24,7 +25,7 @@ class Plan:
         self.function = function  # None for a block or an RPC.
         self.blocking = blocking
         self.is_timed = options.timeout < inf or options.attempt_timeout < inf
-        budget = operation.budget if options.budget is OWN_BUDGET else options.budget
+        budget = operation.budget if options.budget is _OWN_BUDGET else options.budget
         self.budget = _NO_BUDGET if budget is None else budget
         self.gates: tuple[Gate, ...] = () if budget is None else (budget,)
         if options.breaker is not None:

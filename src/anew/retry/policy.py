@@ -1,24 +1,17 @@
 """`retrying()` and the `Policy` that it makes."""
 
 import sys
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, NoReturn, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
 
-from anew.errors.retryable import is_retryable
-from anew.retry.checks import Duration
-from anew.retry.decorate import decorate, decorate_blocking, driver_for_call
 from anew.retry.drivers.block import Attempts, enter_block, exit_block
+from anew.retry.drivers.choose import decorate, decorate_blocking, driver_for_call
 from anew.retry.drivers.stream import streaming
-from anew.retry.events import Hook
-from anew.retry.gates.breaker import Breaker
-from anew.retry.gates.budget import Budget
-from anew.retry.matching import On, Predicate
 from anew.retry.operation import operation_of
-from anew.retry.options import OWN_BUDGET, Default, Options
+from anew.retry.options import Keywords, Options
 from anew.retry.plan import Plan
-from anew.retry.schedule import Jitter, WaitGenerator, twenty_percent
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,24 +19,10 @@ S = TypeVar("S")
 M = TypeVar("M", bound=AbstractAsyncContextManager[Any])
 
 
-class Settings(TypedDict, total=False):
-    on: On
-    attempts: int | None
-    timeout: Duration | None
-    attempt_timeout: Duration | None
-    wait: Duration | WaitGenerator
-    max_wait: Duration | None
-    jitter: Jitter | None
-    budget: Budget | None
-    breaker: Breaker | None
-    hedge_after: Duration | None
-    hooks: Hook | Iterable[Hook] | None
-    until: Predicate | None
-    idempotent: bool
-
-
 class Policy:
     """When and how to retry. Made by `retrying()`; immutable, and safe to share between tasks and threads."""
+
+    __module__ = "anew"
 
     __slots__ = ("_options",)
 
@@ -75,9 +54,9 @@ class Policy:
         retried: Callable[P, T] = decorate_blocking(self._options, function)
         return retried
 
-    def replace(self, **changes: Unpack[Settings]) -> "Policy":
+    def replace(self, **changes: Unpack[Keywords]) -> "Policy":
         """This policy with some options changed. A `Budget` or a `Breaker` is shared with it."""
-        return Policy(self._options.replace(dict(changes)))
+        return Policy(Options(changes, self._options))
 
     def call(
         self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
@@ -127,34 +106,18 @@ def retrying(function: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[An
 @overload
 def retrying(function: Callable[P, M], /) -> Callable[P, M]: ...
 @overload
-def retrying(**settings: Unpack[Settings]) -> Policy: ...
-def retrying(
-    function: Any = ...,
-    /,
-    *,
-    on: On = is_retryable,
-    attempts: int | None = 5,
-    timeout: Duration | None = None,
-    attempt_timeout: Duration | None = None,
-    wait: Duration | WaitGenerator = 0.1,
-    max_wait: Duration | None = None,
-    jitter: Jitter | None = twenty_percent,
-    budget: Budget | Default | None = OWN_BUDGET,
-    breaker: Breaker | None = None,
-    hedge_after: Duration | None = None,
-    hooks: Hook | Iterable[Hook] | None = None,
-    until: Predicate | None = None,
-    idempotent: bool = False,
-) -> Any:
+def retrying(**given: Unpack[Keywords]) -> Policy: ...
+def retrying(function: Any = ..., /, **given: Any) -> Any:
     """Make a `Policy`. Retrying means at least once: a failed attempt may already have had its effect.
 
     Args:
         on: What to retry: an exception class, a status code, a predicate, or a collection of these.
-        attempts: Including the first. `None` is no limit.
+            By default `is_retryable`.
+        attempts: Including the first; 5 by default. `None` is no limit.
         timeout: For all attempts and waits together. Cancels a running attempt.
         attempt_timeout: For each attempt. One that it cuts off is retried whatever `on` says,
             except a POST that `is_transient` would not repeat.
-        wait: The first wait of a doubling schedule, or a wait generator of the `backoff` package.
+        wait: The first wait of a doubling schedule, 0.1 s by default; or a wait generator of `backoff`.
         max_wait: Caps the schedule before jitter. By default 5 s, or the first wait if that is longer.
         jitter: A function of the wait, or `None`. By default ±20%.
         budget: A `Budget` to share, or `None` for plain retries. By default, whatever is called has its own.
@@ -165,19 +128,5 @@ def retrying(
         idempotent: Vouches that the code is safe to run again, even if it has sent a send-once RPC or
             has a file or an iterator as input.
     """
-    options = Options(
-        on,
-        attempts,
-        timeout,
-        attempt_timeout,
-        wait,
-        max_wait,
-        jitter,
-        budget,
-        breaker,
-        hedge_after,
-        hooks,
-        until,
-        idempotent,
-    )
+    options = Options(given)
     return Policy(options) if function is ... else decorate(options, function)

@@ -2,15 +2,14 @@
 
 import os
 import random
+import sys
 from collections.abc import Callable, Generator
 from datetime import timedelta
 from math import inf
 from numbers import Real
 from typing import Any
 
-import backoff
-
-from anew.errors.hints import NO_ADVICE, Advice
+from anew.errors.reading import Reading
 
 Waits = Generator[Any, Any, Any]
 WaitGenerator = Callable[[], Waits]
@@ -30,7 +29,7 @@ def twenty_percent(wait: float) -> float:
 
 
 class Schedule:
-    __slots__ = ("_cap", "_first", "_floor", "_jitter", "_last", "_max_wait", "_waits", "advice", "skipped")
+    __slots__ = ("_cap", "_first", "_floor", "_jitter", "_last", "_max_wait", "_waits", "skipped")
 
     def __init__(self, first: float | WaitGenerator, max_wait: float | None, jitter: Jitter | None) -> None:
         self._first = first
@@ -39,7 +38,6 @@ class Schedule:
         self._waits: Waits | None = None
         self._last = 0.0  # The last wait, before jitter.
         self._floor = 0.0  # A server's delay, which later waits grow from.
-        self.advice = NO_ADVICE  # What the last wait was chosen by.
         self.skipped = 0.0  # The waits that instant() left out, which still count towards deadlines.
 
     def skip(self, wait: float) -> float:
@@ -47,17 +45,16 @@ class Schedule:
         self.skipped += wait
         return 0.0
 
-    def next(self, cause: object, advice: Advice) -> float:
+    def next(self, cause: object, reading: Reading) -> float:
         """The wait after `cause`, an error or a polled result. Raises `StopIteration` when there is none."""
-        self.advice = advice
-        if advice.delay is not None:
-            return self._hinted(advice.delay, advice.restarts_schedule)
+        if reading.delay is not None:
+            return self._hinted(reading.delay, reading.restarts_schedule)
         first, shortest = self._first, 0.0
         if isinstance(first, float):
             wait = 2 * self._last if self._last > first / 2 else first
         else:
             wait = self._generated(first, cause)
-            if _comes_from(self._waits, backoff.runtime):  # Such a delay is usually a server's.
+            if _comes_from(self._waits, "runtime"):  # Such a delay is usually a server's.
                 shortest = wait
         cap = self._cap
         if cap is None:
@@ -108,13 +105,15 @@ class Schedule:
             return self._last
 
 
-def _comes_from(waits: Any, function: Callable[..., Waits]) -> bool:
-    return getattr(waits, "gi_code", None) is function.__code__
+def _comes_from(waits: Any, name: str) -> bool:
+    """Whether it is the generator of that name in `backoff`, which is loaded if it is."""
+    function = getattr(sys.modules.get("backoff"), name, None)
+    return function is not None and getattr(waits, "gi_code", None) is function.__code__
 
 
 def _is_bounded(waits: Any) -> bool:
     """Whether the user has said how long the waits get, so that the default cap would overrule them."""
-    if _comes_from(waits, backoff.constant) or _comes_from(waits, backoff.runtime):
+    if _comes_from(waits, "constant") or _comes_from(waits, "runtime"):
         return True
     frame = getattr(waits, "gi_frame", None)
     return frame is not None and frame.f_locals.get("max_value") is not None

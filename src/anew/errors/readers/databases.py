@@ -5,17 +5,17 @@ import socket
 from typing import Any
 
 from anew.errors.readers.sockets import read_broken_connection
-from anew.errors.readers.symptom import NOTHING, THROTTLED, TIMED_OUT, TRANSIENT, Symptom, SymptomReader
-from anew.errors.readers.table import find
+from anew.errors.readers.table import Reader, find
+from anew.errors.reading import NOTHING, THROTTLED, TIMED_OUT, TRANSIENT, Reading
 
 # With these the server says that nothing was committed. A connection that is lost without a word, which is
 # class 08, is not among them: a COMMIT, or a statement outside a transaction, may have taken effect.
 _SQLSTATES = {
-    "40001": Symptom(True, "40001"),  # serialization_failure
-    "40P01": Symptom(True, "40P01"),  # deadlock_detected
-    "53300": Symptom(True, "53300", throttled=True),  # too_many_connections
-    "57P01": Symptom(True, "57P01"),  # admin_shutdown
-    "57P03": Symptom(True, "57P03"),  # cannot_connect_now
+    "40001": Reading(True, "40001"),  # serialization_failure
+    "40P01": Reading(True, "40P01"),  # deadlock_detected
+    "53300": Reading(True, "53300", throttled=True),  # too_many_connections
+    "57P01": Reading(True, "57P01"),  # admin_shutdown
+    "57P03": Reading(True, "57P03"),  # cannot_connect_now
 }
 _SQLSTATE = re.compile(r"[0-9A-Z]{5}")
 
@@ -28,28 +28,28 @@ _NOT_CONNECTED = re.compile(
 )
 
 
-def _read_sqlstate(error: Any) -> Symptom:
+def _read_sqlstate(error: Any) -> Reading:
     code = error.sqlstate
-    return _SQLSTATES.get(code) or (Symptom(False, code) if _SQLSTATE.fullmatch(code or "") else NOTHING)
+    return _SQLSTATES.get(code) or (Reading(False, code) if _SQLSTATE.fullmatch(code or "") else NOTHING)
 
 
-def _read_asyncpg_lost(error: Any) -> Symptom:
+def _read_asyncpg_lost(error: Any) -> Reading:
     """Where the server said why it closed the connection, that is the cause."""
     return _read_sqlstate(error.__cause__ if hasattr(error.__cause__, "sqlstate") else error)
 
 
-def _read_asyncpg_interface(error: Any) -> Symptom:
+def _read_asyncpg_interface(error: Any) -> Reading:
     """asyncpg found the connection closed before it sent the statement or the COMMIT."""
     return TRANSIENT if "connection is closed" in str(error) else NOTHING
 
 
-def _read_psycopg(error: Any) -> Symptom:
+def _read_psycopg(error: Any) -> Reading:
     if error.sqlstate is None and (match := _NOT_CONNECTED.match(str(error))):
         return THROTTLED if match["full"] else TRANSIENT
     return _read_sqlstate(error)
 
 
-def _read_sqlalchemy(error: Any) -> Symptom:
+def _read_sqlalchemy(error: Any) -> Reading:
     """`orig` is the driver's error or, for asyncpg, an adapter's error that the driver's caused."""
     for other in (error.orig, error.orig.__cause__):
         if reader := find(READERS, type(other)):
@@ -57,7 +57,7 @@ def _read_sqlalchemy(error: Any) -> Symptom:
     return NOTHING
 
 
-READERS: dict[str, SymptomReader] = {
+READERS: dict[str, Reader] = {
     "asyncpg.PostgresError": _read_sqlstate,
     "asyncpg.ConnectionDoesNotExistError": _read_asyncpg_lost,
     "asyncpg.InterfaceError": _read_asyncpg_interface,
@@ -68,7 +68,7 @@ READERS: dict[str, SymptomReader] = {
     "sqlalchemy.TimeoutError": lambda error: TIMED_OUT,  # No connection in the pool came free.
     "redis.ConnectionError": read_broken_connection,
     "redis.TimeoutError": lambda error: TIMED_OUT,
-    "redis.BusyLoadingError": lambda error: Symptom(True, "LOADING"),
+    "redis.BusyLoadingError": lambda error: Reading(True, "LOADING"),
     "redis.MaxConnectionsError": lambda error: THROTTLED,
     "redis.MaxClientsReachedError": lambda error: THROTTLED,
     # redis-py counts these as connection errors.

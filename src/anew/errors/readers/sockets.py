@@ -6,7 +6,7 @@ import socket
 import ssl
 from collections.abc import Iterator
 
-from anew.errors.readers.symptom import Symptom
+from anew.errors.reading import Reading
 
 NEVER_CONNECTED = frozenset({"ECONNREFUSED", "EAI_AGAIN"})
 
@@ -19,19 +19,19 @@ _LASTING = frozenset({"SSL_ERROR_SSL", *_DNS_CODES.values()}) - _PASSING
 _MERGED = re.compile(r"Multiple exceptions: \[Errno (\d+)\]")
 
 
-def read_os_error(error: OSError) -> Symptom:
+def read_os_error(error: OSError) -> Reading:
     code = _code(error)
     if isinstance(error, TimeoutError):
-        return Symptom(True, code, timed_out=True)
+        return Reading(True, code, timed_out=True)
     if code is None and type(error) is OSError and error.__cause__:  # anyio's, when no address connects.
         code = _first_code(error)
-    return Symptom(isinstance(error, ConnectionError) or code in _PASSING, code)
+    return Reading(isinstance(error, ConnectionError) or code in _PASSING, code)
 
 
-def read_broken_connection(error: BaseException) -> Symptom:
+def read_broken_connection(error: BaseException) -> Reading:
     """A library's connection error, which passes unless TLS failed or the host name does not exist."""
     code = _first_code(error)
-    return Symptom(code not in _LASTING, code)
+    return Reading(code not in _LASTING, code)
 
 
 def _beneath(error: BaseException) -> Iterator[BaseException]:

@@ -1,10 +1,13 @@
 """Tables of readers, keyed by the names of exception classes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from anew.errors.reading import Reading
 
 T = TypeVar("T")
+Reader = Callable[[Any], Reading]
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import grpc
 
-from anew import quirks
+from anew import checks
+from anew.grpc import quirks
 from anew.grpc.client import shapes
 from anew.grpc.client.connection import Connection
 from anew.grpc.client.interceptors import RetryingInterceptor
@@ -17,7 +18,6 @@ from anew.grpc.client.messages import Serializer, as_bytes, as_copies, is_proto_
 from anew.grpc.client.routes import BUFFER_LIMIT, Methods, Router
 from anew.grpc.client.sender import Method, Sender
 from anew.grpc.client.service_config import ServiceConfig
-from anew.retry import checks
 from anew.retry.policy import Policy
 
 
@@ -163,10 +163,10 @@ def _factory(shape: str, kind: type[_MultiCallable]) -> Any:
         streams = shape.startswith("stream"), shape.endswith("stream")
         route = router.route(method.decode() if isinstance(method, bytes) else method, streams[1])
         intercepted = quirks.has_interceptors(channel, shape)
-        keeper = as_copies(request_serializer) if intercepted else as_bytes(request_serializer)
+        freezer = as_copies(request_serializer) if intercepted else as_bytes(request_serializer)
         serializer = request_serializer if intercepted else None
         native = getattr(channel, shape)(method, serializer, response_deserializer, *args, **kwargs)
-        how = Method(route, keeper, *streams, self._connection, lambda _: channel.get_state())
+        how = Method(route, freezer, *streams, self._connection, lambda _: channel.get_state())
         # proto-plus has no descriptors of services, but its clients make all their methods before a call.
         check = partial(router.check_against_stubs, route.name) if is_proto_plus(request_serializer) else None
         return kind(router, how, native, self._calls, check)

@@ -5,10 +5,11 @@ from contextvars import Context
 
 import grpc
 
-from anew.retry import clock
-from anew.retry.events import Reason, logger
-from anew.retry.gates.gate import Admission, Call, Gate, Outcome, Retry
-from anew.retry.runtime import LoopSignal
+from anew.retry.gates.gate import Admission, Gate, Outcome, Retry, RunView
+from anew.retry.reporting.events import Reason
+from anew.retry.reporting.logs import logger
+from anew.retry.timing import clock
+from anew.retry.timing.runtime import LoopSignal
 
 CHANNEL_OPTIONS: tuple[tuple[str, int], ...] = (
     # By default gRPC waits a second before it reconnects, and up to two minutes later on.
@@ -90,15 +91,15 @@ class ConnectionGate(Gate):
     def __init__(self, connection: Connection) -> None:
         self._connection, self._patience = connection, connection.timeout
 
-    def hear(self, call: Call, outcome: Outcome) -> None:
+    def hear(self, run: RunView, outcome: Outcome) -> None:
         if outcome is Outcome.SUCCESS:
             self._connection.revive()
 
-    def admit(self, call: Call, after: Outcome, due: float) -> Admission:
+    def admit(self, run: RunView, after: Outcome, due: float) -> Admission:
         return Admission.LATER if after is Outcome.FAILURE and self.would_wait() else Admission.YES
 
-    async def wait(self, call: Call, retry: Retry) -> Admission:
-        return Admission.YES if await self.connects_by(retry.deadline, call.name) else Admission.NO
+    async def wait(self, run: RunView, retry: Retry) -> Admission:
+        return Admission.YES if await self.connects_by(retry.deadline, run.name) else Admission.NO
 
     def would_wait(self) -> bool:
         return self._patience > 0 and not clock.skips_waits and self._connection.is_worth_waiting_for()

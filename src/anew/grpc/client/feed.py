@@ -6,7 +6,7 @@ from typing import Any
 
 from grpc.aio import EOF, AioRpcError
 
-from anew import quirks
+from anew.grpc import quirks
 from anew.grpc.client.progress import Progress
 
 

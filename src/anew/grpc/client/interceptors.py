@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from anew import quirks
+from anew.grpc import quirks
 from anew.grpc.client import shapes
 from anew.grpc.client.logical import LogicalCall
 from anew.grpc.client.messages import as_copies
@@ -14,7 +14,7 @@ from anew.grpc.client.routes import BUFFER_LIMIT, Methods, Router
 from anew.grpc.client.sender import Method, Sender
 from anew.grpc.client.service_config import ServiceConfig
 from anew.retry.policy import Policy
-from anew.retry.runtime import running_task
+from anew.retry.timing.runtime import running_task
 
 _COPIES = as_copies()
 
@@ -93,7 +93,7 @@ class RetryingInterceptor:
             await call.start_intercepted()
             return self._view(call)
         call.start(request)  # The view is returned at once: until then, grpcio holds back write().
-        return self._view(call, quirks.guard_writes(continuation, _COPIES.freeze))
+        return self._view(call, quirks.copy_writes(continuation, _COPIES.freeze))
 
 
 class _UnaryUnary(RetryingInterceptor, grpc.aio.UnaryUnaryClientInterceptor):

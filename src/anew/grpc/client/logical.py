@@ -9,15 +9,15 @@ from typing import Any
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
-from anew import quirks
+from anew.grpc import quirks
 from anew.grpc.client.driver import Driver
 from anew.grpc.client.progress import Progress
 from anew.grpc.client.replay import Requests
 from anew.grpc.client.rpc import Rpc
 from anew.grpc.client.sender import Sender
 from anew.grpc.client.statuses import make_status
-from anew.retry import clock
 from anew.retry.run import first_try_succeeded
+from anew.retry.timing import clock
 
 # The status of a first try that succeeded without a driver. Its native call has the details.
 FIRST_TRY_OK = make_status(StatusCode.OK, "")
@@ -82,7 +82,7 @@ class LogicalCall(Progress):
         self._open_calls.add(self)
         self.at_commit(sender.release)
         if method.streams_requests:
-            self.requests = Requests(self, method.keeper, method.route.buffer_limit)
+            self.requests = Requests(self, method.freezer, method.route.buffer_limit)
             self.is_pumped = request_iterator is not None
             if self.is_pumped:
                 self.spawn(self.requests.pump(request_iterator))

@@ -11,21 +11,21 @@ Serializer = Callable[[Any], bytes]
 
 
 @dataclass(frozen=True, slots=True)
-class Keeper:
+class Freezer:
     freeze: Callable[[Any], Any]
     size: Callable[[Any], int]
     # Whether grpcio gets bytes straight from us. If not, interceptors are in between.
     direct: bool
 
 
-def as_bytes(serializer: Serializer | None) -> Keeper:
+def as_bytes(serializer: Serializer | None) -> Freezer:
     """Serialize once, and send those bytes in every attempt."""
-    return Keeper(serializer or _require_bytes, len, direct=True)
+    return Freezer(serializer or _require_bytes, len, direct=True)
 
 
-def as_copies(serializer: Serializer | None = None) -> Keeper:
+def as_copies(serializer: Serializer | None = None) -> Freezer:
     """Copy each message, because interceptors expect messages and not bytes."""
-    return Keeper(_copy, (lambda message: len(serializer(message))) if serializer else _size, direct=False)
+    return Freezer(_copy, (lambda message: len(serializer(message))) if serializer else _size, direct=False)
 
 
 def is_proto_plus(serializer: Serializer | None) -> bool:

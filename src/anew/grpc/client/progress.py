@@ -9,10 +9,11 @@ from typing import Any
 from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
 
-from anew import quirks
+from anew.errors.chain import raise_again
+from anew.grpc import quirks
 from anew.grpc.client.statuses import copy_to_raise, make_status
-from anew.retry.events import logger
-from anew.retry.runtime import current_task
+from anew.retry.reporting.logs import logger
+from anew.retry.timing.runtime import current_task
 
 Callback = Callable[[], object]
 
@@ -116,7 +117,7 @@ class Progress:
             return
         if isinstance(self.error, AioRpcError | asyncio.CancelledError):
             raise copy_to_raise(self.error)
-        raise self.error.with_traceback(self._traceback)
+        raise_again(self.error.with_traceback(self._traceback))
 
     def change(self) -> "asyncio.Future[None]":
         """A future for the next `wake()`."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from grpc.aio import AioRpcError, InternalError
 
-from anew import quirks
-from anew.grpc.client.messages import Keeper
+from anew.grpc import quirks
+from anew.grpc.client.messages import Freezer
 from anew.grpc.client.progress import Progress
 
 # What writing raises when the RPC has ended.
@@ -21,9 +21,9 @@ class Requests:
     While there is no live RPC, or one is being replayed to, the writer waits.
     """
 
-    def __init__(self, progress: Progress, keeper: Keeper, limit: int) -> None:
+    def __init__(self, progress: Progress, freezer: Freezer, limit: int) -> None:
         self._progress = progress
-        self._keeper = keeper
+        self._freezer = freezer
         self._room = limit
         self._log: list[Any] | None = []  # None once the call has committed.
         self._sink: Any = None  # The live RPC, once it has caught up with the log.
@@ -32,14 +32,14 @@ class Requests:
 
     async def write(self, request: Any) -> bool:
         """Send one request. False if the call ended instead."""
-        if self._log is not None or self._keeper.direct:
-            request = self._keeper.freeze(request)
+        if self._log is not None or self._freezer.direct:
+            request = self._freezer.freeze(request)
         if self._sink is None and not await self._next_sink(None):
             return False
         sink = self._sink
         if self._log is not None:
             self._log.append(request)
-            self._room -= self._keeper.size(request) or 1  # Empty messages take memory too.
+            self._room -= self._freezer.size(request) or 1  # Empty messages take memory too.
         try:
             await sink.write(request)
         except _ENDED:

@@ -9,7 +9,7 @@ from typing import Any
 from grpc import StatusCode
 from grpc.aio import EOF, AioRpcError
 
-from anew import quirks
+from anew.grpc import quirks
 from anew.grpc.client.feed import Feed
 from anew.grpc.client.statuses import make_status
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import grpc
 
-from anew import quirks
+from anew.grpc import quirks
 from anew.grpc.client.connection import Connection
 from anew.grpc.client.effect import Effect, hear_remote
-from anew.grpc.client.messages import Keeper
+from anew.grpc.client.messages import Freezer
 from anew.grpc.client.routes import Route
 from anew.grpc.client.throttle import Throttle
 from anew.grpc.once.protocol import PREVIOUS_ATTEMPTS
-from anew.retry import clock
 from anew.retry.plan import Plan
 from anew.retry.scope import current, enclosing, lasting_deadline, nearest_deadline
+from anew.retry.timing import clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class Method:
     """What is the same for every call of one method of a stub."""
 
     route: Route
-    keeper: Keeper
+    freezer: Freezer
     streams_requests: bool
     streams_responses: bool
     connection: Connection | None  # Interceptors have none.
@@ -69,7 +69,7 @@ class Sender:
         self._metadata = tuple(metadata) if metadata else None
         self.wait_for_ready = route.config.wait_for_ready if wait_for_ready is None else wait_for_ready
         self.streams = method.streams_requests or method.streams_responses
-        self.request = None if method.streams_requests else method.keeper.freeze(request)
+        self.request = None if method.streams_requests else method.freezer.freeze(request)
         self.plan = plan = route.plan
         limit = plan.options.timeout
         self._scope = scope = current.get()

@@ -7,7 +7,7 @@ from typing import Any, Self
 import grpc
 from grpc.aio import EOF, AioRpcError, Metadata, UsageError
 
-from anew import quirks
+from anew.grpc import quirks
 from anew.grpc.client.logical import FIRST_TRY_OK, LogicalCall
 
 _MIXED_STYLES = "The iterator and read/write APIs may not be mixed on a single RPC."

@@ -5,8 +5,8 @@ from typing import TypeVar
 from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
 
-from anew import quirks
-from anew.errors.hints import PUSHBACK_KEY
+from anew.errors.trailer import PUSHBACK_KEY
+from anew.grpc import quirks
 from anew.retry.gates.breaker import BreakerOpenError
 
 E = TypeVar("E", bound=BaseException)

@@ -1,7 +1,7 @@
 """gRFC A6's `retryThrottling`."""
 
 from anew.retry.gates.budget import Budget
-from anew.retry.gates.gate import Admission, Call, Outcome
+from anew.retry.gates.gate import Admission, Outcome, RunView
 
 
 class Throttle(Budget):
@@ -19,9 +19,9 @@ class Throttle(Budget):
         """An RPC has ended OK. A gate hears of success at a stream's first response, which is too early."""
         self._tokens = min(self._maximum, self._tokens + self._ratio)
 
-    def hear(self, call: Call, outcome: Outcome) -> None:
+    def hear(self, run: RunView, outcome: Outcome) -> None:
         if outcome in (Outcome.FAILURE, Outcome.OVERLOAD):
             self._tokens = max(0, self._tokens - 1000)
 
-    def admit(self, call: Call, after: Outcome, due: float) -> Admission:
+    def admit(self, run: RunView, after: Outcome, due: float) -> Admission:
         return Admission.YES if self._tokens > self._maximum / 2 else Admission.NO

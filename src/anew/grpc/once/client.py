@@ -1,7 +1,6 @@
 """The client's half of the protocol, without I/O: what an attempt carries, and what its end means."""
 
 import os
-from collections import OrderedDict
 from enum import Enum, auto
 from math import inf
 from typing import Any
@@ -9,20 +8,18 @@ from typing import Any
 from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
 
-from anew.errors.hints import PUSHBACK_KEY
+from anew.errors.trailer import PUSHBACK_KEY
 from anew.grpc.once.protocol import (
     BAD_KEY,
     KEY,
-    NO_STORE,
     STORE,
     TIME,
     VERDICT,
     OutcomeUnknownError,
-    Verdict,
     is_key,
 )
-from anew.retry import clock
-from anew.retry.events import logger
+from anew.once.ledger import NO_STORE, Ledger
+from anew.once.record import Verdict
 
 # gRPC itself gives these codes to calls whose handler has run. Any other is somebody's answer.
 _AMBIGUOUS = (
@@ -33,7 +30,6 @@ _AMBIGUOUS = (
     StatusCode.INTERNAL,
     StatusCode.RESOURCE_EXHAUSTED,
 )
-_KEYS_REMEMBERED = 10_000
 _ADOPTIONS = 2  # Replicas that each have their own store would send a call round for ever.
 
 
@@ -42,42 +38,6 @@ class Next(Enum):
     RETRY = auto()  # Another attempt is safe. The policy decides.
     ANSWERED = auto()  # The error is the handler's recorded outcome.
     STOP = auto()
-
-
-class Ledger:
-    """What a channel knows of one once-only method: the server's store and clock, and where keys went."""
-
-    def __init__(self, method: str) -> None:
-        self._method, self._has_warned = method, False
-        self.store = NO_STORE
-        self._offset = 0.0
-        # A later call may bring a caller's own key again, and must not take it to another store. So each
-        # has its store, and the number of attempts that are not known to have been refused there.
-        self._keys: OrderedDict[str, tuple[str, float]] = OrderedDict()
-
-    def hear(self, trailers: dict[str, Any]) -> None:
-        time = trailers.get(TIME, "")
-        self.store = trailers.get(STORE, NO_STORE)
-        if self.store == NO_STORE and not self._has_warned:
-            self._has_warned = True
-            logger.warning("%s is in once=, but its server does not de-duplicate it", self._method)
-        if time.isdecimal():
-            self._offset = float(time) - clock.now() * 1000
-
-    def server_time(self) -> str:
-        return f"{max(0.0, clock.now() * 1000 + self._offset):.0f}"
-
-    def whereabouts(self, key: str) -> tuple[str, float]:
-        return self._keys.get(key, (self.store, 0))
-
-    def count(self, key: str, store: str, change: float) -> None:
-        """Count an attempt in with 1, or out with -1. `inf` says that the key stays with its store."""
-        if store != NO_STORE:
-            store, attempts = self._keys.pop(key, (store, 0))
-            if attempts + change > 0:
-                self._keys[key] = store, attempts + change
-            if len(self._keys) > _KEYS_REMEMBERED:
-                self._keys.popitem(last=False)
 
 
 class OnceCall:
@@ -116,7 +76,7 @@ class OnceCall:
         return *self._metadata, (STORE, self._store), (TIME, self._began)
 
     def succeeded(self, trailers: Any) -> None:
-        self._ledger.hear(dict(iter(trailers or ())))
+        self._hear(dict(iter(trailers or ())))
         self._reached_record()
 
     def failed(self, error: BaseException, sent: bool = True) -> Next:
@@ -127,7 +87,7 @@ class OnceCall:
             # A recorded error has that pushback. This was a success, until something failed it.
             verdict = None
         if STORE in trailers:
-            self._ledger.hear(trailers)
+            self._hear(trailers)
         if verdict in (Verdict.DONE, Verdict.UNKNOWN):
             self._reached_record()
             self._answered, self._lost = verdict == Verdict.DONE, verdict == Verdict.UNKNOWN
@@ -152,6 +112,9 @@ class OnceCall:
         )
         unknown.__cause__ = error
         return unknown
+
+    def _hear(self, trailers: dict[str, Any]) -> None:
+        self._ledger.hear(trailers.get(STORE, NO_STORE), trailers.get(TIME, ""))
 
     def _adopt(self) -> Next:
         """Take the server's store and time, unless an earlier attempt of the key may have run."""

@@ -8,8 +8,8 @@ import grpc
 from grpc import StatusCode
 
 from anew.errors.status import parse_code
-from anew.grpc.once.protocol import Pairs
-from anew.retry import clock
+from anew.once.record import Pairs
+from anew.retry.timing import clock
 
 
 class Peer(NamedTuple):

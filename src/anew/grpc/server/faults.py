@@ -13,11 +13,11 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
-from anew.errors.hints import PUSHBACK_KEY
+from anew import checks
 from anew.errors.status import parse_code
+from anew.errors.trailer import PUSHBACK_KEY
 from anew.grpc.names import method_key
 from anew.grpc.server.handlers import rebuild
-from anew.retry import checks
 
 Code = StatusCode | int | str
 
@@ -33,6 +33,8 @@ class Fault:
         after: How many messages get through first: the responses of a response stream, or else
             the requests. For a unary RPC, 1 runs the handler and loses its response.
     """
+
+    __module__ = "anew.testing"
 
     code: Code | None = None
     message: str = "injected fault"

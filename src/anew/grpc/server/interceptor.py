@@ -8,7 +8,7 @@ import grpc
 from anew.grpc.once.server import Once, refuse_if_expected
 from anew.grpc.server.handlers import rebuild
 from anew.grpc.server.uploads import Upload
-from anew.grpc.server.wrappers import guard
+from anew.grpc.server.wrappers import wrap_handler
 
 
 def server_interceptor(*, once: Once | None = None) -> grpc.aio.ServerInterceptor:
@@ -35,7 +35,9 @@ class _Interceptor(grpc.aio.ServerInterceptor):
         if known is not handler:
             if len(self._known) >= 4096:
                 self._known.clear()
-            ours = None if handler.request_streaming else rebuild(handler, partial(guard, method, None))
+            ours = (
+                None if handler.request_streaming else rebuild(handler, partial(wrap_handler, method, None))
+            )
             if is_once is None:
                 is_once = self._once is not None and self._once.covers(method, handler)
             self._known[method] = handler, ours, is_once
@@ -45,4 +47,4 @@ class _Interceptor(grpc.aio.ServerInterceptor):
             if is_once and self._once
             else refuse_if_expected(metadata)
         )
-        return special or ours or rebuild(handler, partial(guard, method, Upload()))
+        return special or ours or rebuild(handler, partial(wrap_handler, method, Upload()))

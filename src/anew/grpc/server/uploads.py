@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from anew.quirks import async_contexts_behind
+from anew.grpc.quirks import async_contexts_behind
 
 
 class UploadCutError(grpc.aio.BaseError, grpc.RpcError):

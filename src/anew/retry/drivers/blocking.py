@@ -5,11 +5,13 @@ from functools import lru_cache
 from math import inf
 from typing import Any
 
-from anew.retry import clock, effects, scope
-from anew.retry.guard import Guard, failure_of
+from anew.retry import scope as scopes
 from anew.retry.matching import truth
 from anew.retry.plan import Plan
-from anew.retry.run import Run, first_try_succeeded
+from anew.retry.run import Run, failure_of, first_try_succeeded
+from anew.retry.safety import effects
+from anew.retry.scope import Scope, Timed
+from anew.retry.timing import clock
 
 
 def blocking(plan: Plan) -> Callable[..., Any]:
@@ -18,47 +20,40 @@ def blocking(plan: Plan) -> Callable[..., Any]:
 
     def retried(*args: Any, **kwargs: Any) -> Any:
         started = clock.now()
-        run = Run(plan, started, None, 0, args, kwargs) if has_breaker else None
+        run = Run(plan, (started, None, 0), args, kwargs) if has_breaker else None
         try:
             while True:
-                guard: scope.Scope | None = None
                 if run is not None:
-                    guard = run.begin()
+                    scope = run.begin_cheaply()
                 elif plan.is_timed:
-                    guard = Guard(plan, started + plan.options.timeout, inf)
-                elif effects.in_use or not plan.operation.has_succeeded:
-                    guard = scope.Scope()
+                    scope = Timed(plan, started + plan.options.timeout, inf)
+                else:
+                    scope = Scope() if effects.in_use else None
                 try:
-                    if guard is None:
+                    if scope is None:
                         result = function(*args, **kwargs)
                     else:
-                        with guard:
+                        with scope:
                             result = function(*args, **kwargs)
                 except Exception as error:
-                    run = run or Run(plan, started, None, 0, args, kwargs, 1, guard)
-                    if not _complete(run.failed(failure_of(error, guard))):
+                    run = run or Run(plan, (started, None, 0), args, kwargs, 1, scope)
+                    if not _complete(run.failed(failure_of(error, scope))):
                         raise
                 else:
                     if _is_awaitable(result.__class__):
                         raise _not_blocking(plan, result)
-                    if until is not None and not truth(until(result)):
-                        run = run or Run(plan, started, None, 0, args, kwargs, 1, guard)
-                        _complete(run.wait_to_poll(result, guard))
-                        continue
-                    if run is not None:
-                        _complete(run.succeeded())
-                    elif (
-                        not plan.operation.has_succeeded
-                        or plan.budget.listening
-                        or scope.current.get() is not None
-                    ):
-                        first_try_succeeded(plan, args, kwargs)
-                    return result
+                    if until is None or truth(until(result)):
+                        if run is not None:
+                            _complete(run.succeeded())
+                        elif plan.budget.listening or scopes.current.get() is not None:
+                            first_try_succeeded(plan, args, kwargs)
+                        return result
+                    run = run or Run(plan, (started, None, 0), args, kwargs, 1, scope)
+                    _complete(run.not_ready(result, scope))
                 _complete(run.rest())
-        except BaseException:
+        finally:
             if run is not None:
-                run.abandon()
-            raise
+                run.close()
 
     return retried
 

@@ -2,11 +2,12 @@
 
 import threading
 
-from anew.retry import clock
-from anew.retry.events import Reason, logger
 from anew.retry.gates.futility import Futility
-from anew.retry.gates.gate import FAILURE, SUCCESS, YES, Admission, Call, Gate, Outcome, Retry
+from anew.retry.gates.gate import FAILURE, SUCCESS, YES, Admission, Gate, Outcome, Retry, RunView
 from anew.retry.gates.rationing import Rationing
+from anew.retry.reporting.events import Reason
+from anew.retry.reporting.logs import logger
+from anew.retry.timing import clock
 
 _CALM = 10.0  # The limit is said to have ended after so many seconds in which it held nobody.
 
@@ -17,6 +18,8 @@ class Budget(Gate):
     Ordinary failures are retried in full until that has proved futile. Retries of timeouts and
     throttling, and hedges, are rationed from the start.
     """
+
+    __module__ = "anew"
 
     __slots__ = ("_futility", "_last_held", "_lock", "_rationing", "listening")
     reason = Reason.BUDGET
@@ -32,27 +35,27 @@ class Budget(Gate):
     def __reduce__(self) -> tuple[type["Budget"], tuple[()]]:
         return type(self), ()
 
-    def hear(self, call: Call, outcome: Outcome) -> None:
+    def hear(self, run: RunView, outcome: Outcome) -> None:
         if not self.listening and (outcome is FAILURE or outcome is SUCCESS):
             return
         now, calmed = clock.now(), False
         with self._lock:
-            self._rationing.hear(call, outcome, now)
+            self._rationing.hear(run.key, outcome, now)
             if outcome is SUCCESS or outcome is Outcome.ANSWER:
                 self._futility.answered()
                 if calmed := self._last_held is not None and now >= self._last_held + _CALM:
                     self._last_held = None
             elif outcome is not FAILURE and outcome is not Outcome.OVERLOAD:
-                self._futility.forget(call)
+                self._futility.forget(run.key)
                 if outcome is Outcome.EXHAUSTED:
-                    self._futility.exhausted(call, now)
+                    self._futility.exhausted(run.attempts, now)
             self.listening = (
                 self._futility.streak > 0 or self._last_held is not None or not self._rationing.is_at_rest()
             )
         if calmed:
-            logger.warning("%s: the budget no longer limits retries", call.name)
+            logger.warning("%s: the budget no longer limits retries", run.name)
 
-    def admit(self, call: Call, after: Outcome, due: float) -> Admission:
+    def admit(self, run: RunView, after: Outcome, due: float) -> Admission:
         if after is FAILURE and not self.listening:
             return YES
         with self._lock:
@@ -60,30 +63,30 @@ class Budget(Gate):
             if after is Outcome.SLOW:
                 return YES if self._rationing.take_token() else Admission.NO
             if after is FAILURE:
-                return YES if self._futility.allows(call, clock.now()) else Admission.LATER
-            return YES if self._rationing.admit(call, due, clock.now()) else Admission.LATER
+                return YES if self._futility.allows(run.key, run.attempts, clock.now()) else Admission.LATER
+            return YES if self._rationing.admit(run.key, due, clock.now()) else Admission.LATER
 
-    async def wait(self, call: Call, retry: Retry) -> Admission:
+    async def wait(self, run: RunView, retry: Retry) -> Admission:
         if retry.after is FAILURE:
             with self._lock:
-                if self._futility.allows(call, clock.now()):
+                if self._futility.allows(run.key, run.attempts, clock.now()):
                     return YES
-            self._held(call, "retrying has been futile")
+            self._held(run, "retrying has been futile")
             return Admission.SKIP
         with self._lock:
-            ticket = self._rationing.join(call, retry, clock.now())
+            ticket = self._rationing.join(run.key, retry, clock.now())
         while True:
-            now, signal = clock.now(), call.runtime.signal()
+            now, signal = clock.now(), run.runtime.signal()
             with self._lock:
-                again = self._rationing.review(call, ticket, signal, now)
-            if ticket.verdict is not Admission.LATER:
-                return ticket.verdict
-            self._held(call, "attempts time out or are throttled")
+                again = self._rationing.review(run.key, ticket, signal, now)
+            if ticket.admission is not Admission.LATER:
+                return ticket.admission
+            self._held(run, "attempts time out or are throttled")
             await signal.wait(max(again - now, 0.001))
 
-    def _held(self, call: Call, why: str) -> None:
+    def _held(self, run: RunView, why: str) -> None:
         with self._lock:
             began, self._last_held = self._last_held is None, clock.now()
             self.listening = True
         if began:
-            logger.warning("%s: the budget is limiting retries, since %s", call.name, why)
+            logger.warning("%s: the budget is limiting retries, since %s", run.name, why)

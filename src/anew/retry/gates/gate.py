@@ -1,12 +1,13 @@
 """What every limit on load looks like to a run: it hears outcomes, admits retries and holds them."""
 
+from asyncio import AbstractEventLoop
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from anew.retry.events import Reason
-from anew.retry.identity import Identity
-from anew.retry.runtime import Runtime
+from anew.retry.gates.identity import Identity
+from anew.retry.reporting.events import Reason
+from anew.retry.timing.runtime import Runtime
 
 
 class Outcome(Enum):
@@ -33,9 +34,27 @@ class Admission(Enum):
 SUCCESS, FAILURE, YES = Outcome.SUCCESS, Outcome.FAILURE, Admission.YES
 
 
-class Call(Protocol):
-    """What a gate may read of a call. The object is hashable, and the same for all of its attempts."""
+LAST_OUTCOMES = (SUCCESS, Outcome.ANSWER, Outcome.HUNG, Outcome.EXHAUSTED, Outcome.ABANDONED)
 
+
+class RunKey:
+    """Stands for a run in a gate's tables. It keeps neither the run nor its task alive."""
+
+    __slots__ = ("_loop",)
+
+    def __init__(self, loop: AbstractEventLoop | None) -> None:
+        self._loop = loop
+
+    def is_stranded(self) -> bool:
+        """Whether the run's event loop has been closed, so that its end will never be heard."""
+        return self._loop is not None and self._loop.is_closed()
+
+
+class RunView(Protocol):
+    """What a gate may read of a run."""
+
+    @property
+    def key(self) -> RunKey: ...
     @property
     def name(self) -> str: ...
     @property
@@ -64,20 +83,20 @@ class Retry:
 class Gate:
     """A gate owns its state, and may be shared between threads and event loops.
 
-    The last thing that it hears of a call is SUCCESS, ANSWER, HUNG, EXHAUSTED or ABANDONED. From then
-    on it must hold no reference to the call. Each answer to a poll is a SUCCESS of its own.
+    It remembers a run by its `key`, until it hears one of `LAST_OUTCOMES`. Each answer to a poll is a
+    SUCCESS of its own.
     """
 
     __slots__ = ()
     reason: Reason  # What events and notes say when this gate delays or ends a call.
 
-    def hear(self, call: Call, outcome: Outcome) -> None:
+    def hear(self, run: RunView, outcome: Outcome) -> None:
         """Learn from an outcome."""
 
-    def admit(self, call: Call, after: Outcome, due: float) -> Admission:
+    def admit(self, run: RunView, after: Outcome, due: float) -> Admission:
         """Whether another attempt may start at `due`. A hedge starts only on YES, and never waits."""
         return Admission.YES
 
-    async def wait(self, call: Call, retry: Retry) -> Admission:
+    async def wait(self, run: RunView, retry: Retry) -> Admission:
         """Answer a LATER. The run asks once the retry is due, and on YES makes it at once."""
         return Admission.YES

@@ -6,9 +6,9 @@ and shows that to its next attempts through their scopes. There the same call ge
 
 from collections.abc import Iterable
 
-from anew.retry.events import Reason
-from anew.retry.gates.gate import Admission, Call, Gate, Outcome
-from anew.retry.identity import Identity
+from anew.retry.gates.gate import Admission, Gate, Outcome, RunView
+from anew.retry.gates.identity import Identity
+from anew.retry.reporting.events import Reason
 from anew.retry.scope import current, enclosing
 
 _LASTS = 4  # Attempts of the outer layer. After them the inner call gets a full run again.
@@ -45,14 +45,14 @@ class LayerLimit(Gate):
     def __init__(self, outer: list[tuple[GiveUps, int]]) -> None:
         self._outer = outer
 
-    def hear(self, call: Call, outcome: Outcome) -> None:
+    def hear(self, run: RunView, outcome: Outcome) -> None:
         if outcome is Outcome.SUCCESS:
-            identity = call.identity()
+            identity = run.identity()
             for give_ups, _ in self._outer:
                 give_ups.forget(identity)
 
-    def admit(self, call: Call, after: Outcome, due: float) -> Admission:
-        identity = call.identity()
+    def admit(self, run: RunView, after: Outcome, due: float) -> Admission:
+        identity = run.identity()
         limited = any(give_ups.limits(identity, attempt) for give_ups, attempt in self._outer)
         return Admission.NO if limited else Admission.YES
 

@@ -1,20 +1,51 @@
 """The budget's rule for timeouts and throttling: answers pay for retries, and the rest queue."""
 
+import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
-from anew.retry.gates.gate import Admission, Call, Outcome, Retry
-from anew.retry.runtime import Signal
+from anew.retry.gates.gate import Admission, Outcome, Retry, RunKey
+from anew.retry.timing.runtime import Signal
 
+# The tokens at rest, which is how many retries start without waiting for an answer. If it is higher, a
+# fleet of clients buries a stalled service. If it is lower, a few unlucky calls have to queue.
 _CAPACITY = 10.0
+# A probe waits for this many seconds, doubled for each token that the bucket lacks. If it is higher, a
+# batch takes long to find a high rate limit. If it is lower, probes use up attempts on a low one.
+_SHORTEST_PAUSE = 0.005
+# The bucket goes no lower, which makes the longest pause about 5 s. If it is deeper, a service that has
+# recovered goes unnoticed for longer. If it is shallower, a dead one is probed more often.
 _DEEPEST_DEBT = -9.0
-_SHORTEST_PAUSE = 0.005  # Between probes. Each token that the bucket lacks doubles it, up to about 5 s.
-_LINGER = 5.0  # For so many seconds after a retry was answered, the queue counts as moving.
-_SLACK = 10  # The queue may gain so many calls by chance before it counts as growing.
-_PROMPT = 0.02  # A failure that takes fewer seconds is a refusal, which leaves no work behind it.
-# A service is catching up once so many first tries succeed in a row, and for so many timeouts' time.
-_CLEAN, _CATCH_UP = 5, 10
+# For so many seconds after a retry was answered, the queue counts as moving. If it is higher, calls wait on
+# a service that has died again. If it is lower, a batch that is served once in a few seconds gives up.
+_LINGER = 5.0
+# The queue may gain so many calls by chance before it counts as growing. If it is higher, calls wait
+# longer in a lasting overload. If it is lower, a few late arrivals make a whole batch give up.
+_SLACK = 10
+# A failure that takes fewer seconds is a refusal, and leaves no work behind it. If it is higher, short
+# timeouts pass for refusals and feed a stall. If it is lower, a rate limit is approached too slowly.
+_PROMPT = 0.02
+
+# The tokens that an answer earns. For each, more means more load on a service that is in trouble,
+# and less means that queued calls wait longer than they need to.
+_FOR_FIRST_TRY = 0.1  # So retries and hedges add a tenth to the load.
+_FOR_FIRST_TRY_WITH_ROOM = 0.8  # Calls are queued, and the service shows no backlog.
+_FOR_RETRY = 1.4  # Retries then grow until two in seven fail, when few calls lose four in a row.
+_FOR_RETRY_IN_RECOVERY = 0.5  # First tries have only just stopped timing out; more load would undo that.
+_FOR_QUICK_RETRY = 3.0  # The attempts that hung were not waiting their turn, so load was not the cause.
+
+# An answer that takes this share of a timeout shows a backlog. If it is higher, a service that is still
+# behind gets the full load. If it is lower, a service that is always a little slow is served too gently.
+_BACKLOG_SHARE = 0.25
+# A service is in recovery once so many first tries in a row succeed, and for so many timeouts' time after
+# the last call timed out. With more tries or less time, a stall comes back. With fewer tries or more time,
+# timeouts that come at random slow the queue down.
+_RECOVERY_TRIES, _RECOVERY_TIMEOUTS = 5, 10
+# A retry that has run this many times as long as a failure takes counts as answered. If it is higher, the
+# queue waits behind calls that run for hours. If it is lower, a slow failure passes for an answer.
+_OUTLASTS = 2
 
 
 @dataclass(slots=True)
@@ -26,12 +57,17 @@ class Ticket:
     ends: float = inf  # When its schedule would have ended. After that it is overdue.
     quiet: float = inf  # If no new call times out for so many seconds, it is one of a batch.
     last_chance: float = inf  # Its wait ends then, which leaves some time before its deadline.
-    signal: Signal | None = None
-    verdict: Admission = Admission.LATER
+    admission: Admission = Admission.LATER
+    # A weak reference, once it has queued. A strong one would keep the task of a closed event loop alive.
+    signal: Callable[[], Signal | None] | None = None
+
+    def wake(self) -> None:
+        if self.signal and (signal := self.signal()):
+            signal.set()
 
 
 class Rationing:
-    """A retry costs a token, and answers earn them. The caller locks.
+    """A retry costs a token, and answers earn them. The caller holds the lock.
 
     A retry that finds no token queues, and keeps its attempts. When none from the queue is in flight,
     the head probes on credit, after a pause that grows with the debt. So retries settle at the pace
@@ -55,9 +91,9 @@ class Rationing:
 
     def __init__(self) -> None:
         self._tokens = _CAPACITY
-        self._tickets: dict[Call, Ticket] = {}
-        self._queue: OrderedDict[Call, Ticket] = OrderedDict()
-        self._flying: OrderedDict[Call, Ticket] = OrderedDict()  # Retries from the queue, oldest first.
+        self._tickets: OrderedDict[RunKey, Ticket] = OrderedDict()
+        self._queue: OrderedDict[RunKey, Ticket] = OrderedDict()
+        self._flying: OrderedDict[RunKey, Ticket] = OrderedDict()  # Retries from the queue, oldest first.
         self._alarm: tuple[Ticket, float] | None = None  # The head keeps time for the whole queue.
         self._room = _SLACK  # Below zero, calls come faster than they are served.
         self._clean = 0  # First tries that have succeeded since one timed out.
@@ -75,13 +111,14 @@ class Rationing:
         self._tokens -= 1
         return True
 
-    def admit(self, call: Call, due: float, now: float) -> bool:
+    def admit(self, run: RunKey, due: float, now: float) -> bool:
         """Whether a retry may start at `due` without queueing."""
-        ticket = self._tickets.get(call)
+        ticket = self._tickets.get(run)
         if ticket is None:
+            self._drop_stranded()
             if not self._tickets and now > self._landed + _LINGER:
                 self._tokens, self._room = _CAPACITY, _SLACK  # Earlier trouble says nothing of this.
-            ticket = self._tickets[call] = Ticket(now)
+            ticket = self._tickets[run] = Ticket(now)
             self._arrived, self._clean = now, 0
         # A lone call is its own probe, at the pace of its own schedule.
         if self._tokens < 1 and len(self._tickets) > 1:
@@ -90,36 +127,36 @@ class Rationing:
         ticket.started = due
         return True
 
-    def hear(self, call: Call, outcome: Outcome, now: float) -> None:
+    def hear(self, run: RunKey, outcome: Outcome, now: float) -> None:
         answered = outcome is Outcome.SUCCESS or outcome is Outcome.ANSWER
-        ticket = self._tickets.get(call)
+        ticket = self._tickets.get(run)
         if ticket is None:
             if not answered:
                 return
             self._clean += 1
             # A service without a backlog is not buried in stale work, so the queue may offer it more.
             has_room = not self._backlogged or self._fails_in < _PROMPT
-            self._earn(0.8 if self._queue and has_room else 0.1)
+            self._earn(_FOR_FIRST_TRY_WITH_ROOM if self._queue and has_room else _FOR_FIRST_TRY)
         else:
             if ticket.started is not None:
                 if answered:
                     self._reward(now - ticket.started, now)
                 elif outcome is Outcome.FAILURE:
                     self._earn(1)  # An ordinary failure says nothing of load.
-                self._land(call, ticket, now)
+                self._land(run, ticket, now)
             if outcome is not Outcome.FAILURE and outcome is not Outcome.OVERLOAD:
-                del self._tickets[call]
-                self._queue.pop(call, None)
+                del self._tickets[run]
+                self._queue.pop(run, None)
                 if outcome is not Outcome.ABANDONED:
                     self._room = min(self._room + 1, _SLACK)
         self._advance(now)
 
-    def join(self, call: Call, retry: Retry, now: float) -> Ticket:
+    def join(self, run: RunKey, retry: Retry, now: float) -> Ticket:
         """Queue a retry that `admit` turned down."""
-        ticket = self._queue[call] = self._tickets[call]
-        ticket.verdict, self._fails_in = Admission.LATER, retry.took
+        ticket = self._queue[run] = self._tickets[run]
+        ticket.admission, self._fails_in = Admission.LATER, retry.took
         if ticket.signal:
-            self._queue.move_to_end(call, last=False)  # It has stood in line once already.
+            self._queue.move_to_end(run, last=False)  # It has stood in line once already.
             return ticket
         ticket.quiet = max(0.0, retry.ends - now) / 2
         if retry.deadline < inf:
@@ -131,12 +168,12 @@ class Rationing:
             self._lose_room()
         return ticket
 
-    def review(self, call: Call, ticket: Ticket, signal: Signal, now: float) -> float:
-        """Bring a queued call's verdict up to date. It asks again at the time returned, or on `signal`."""
-        if ticket.verdict is Admission.LATER:
-            self._settle(call, ticket, now)
+    def review(self, run: RunKey, ticket: Ticket, signal: Signal, now: float) -> float:
+        """Bring a queued call's admission up to date. It asks again at the time returned, or on `signal`."""
+        if ticket.admission is Admission.LATER:
+            self._settle(run, ticket, now)
         self._advance(now)
-        ticket.signal = signal
+        ticket.signal = weakref.ref(signal)
         # The head settles overdue calls in turn. Each still looks, ever more rarely, in case the
         # head has a longer schedule or its event loop has stopped.
         again = ticket.ends if now < ticket.ends else now + (now - ticket.ends) + _LINGER
@@ -147,36 +184,42 @@ class Rationing:
     def _reward(self, latency: float, now: float) -> None:
         """Pay for an answered retry, and learn from its latency whether the service has a backlog."""
         timeout = self._fails_in
-        self._answered, self._backlogged = now, timeout >= _PROMPT and latency >= timeout / 4
-        catching_up = self._clean >= _CLEAN and now < self._arrived + _CATCH_UP * timeout
-        if self._backlogged and latency <= timeout and catching_up:
-            self._earn(0.5)  # First tries have only just stopped timing out, and more load would undo that.
+        self._answered, self._backlogged = now, timeout >= _PROMPT and latency >= timeout * _BACKLOG_SHARE
+        in_recovery = self._clean >= _RECOVERY_TRIES and now < self._arrived + _RECOVERY_TIMEOUTS * timeout
+        if self._backlogged and latency <= timeout and in_recovery:
+            self._earn(_FOR_RETRY_IN_RECOVERY)
         elif not self._backlogged and timeout >= _PROMPT:
-            self._earn(3)  # The attempts that hung were not waiting their turn, so load did not cause it.
+            self._earn(_FOR_QUICK_RETRY)
         else:
-            self._earn(1.4)  # Retries grow until two in seven fail, when few calls lose four in a row.
+            self._earn(_FOR_RETRY)
 
     def _earn(self, tokens: float) -> None:
         self._tokens = max(_DEEPEST_DEBT, min(self._tokens + tokens, _CAPACITY + len(self._tickets)))
 
-    def _land(self, call: Call, ticket: Ticket, now: float) -> None:
+    def _land(self, run: RunKey, ticket: Ticket, now: float) -> None:
         ticket.started, self._landed = None, now
-        self._flying.pop(call, None)
+        self._flying.pop(run, None)
+
+    def _drop_stranded(self) -> None:
+        while self._tickets and (run := next(iter(self._tickets))).is_stranded():
+            for table in (self._tickets, self._queue, self._flying):
+                table.pop(run, None)
 
     def _lose_room(self) -> None:
         self._room = max(self._room - 1, -_SLACK)
 
     def _advance(self, now: float) -> None:
         """Do all that is due, and have the head wake when more will be."""
+        self._drop_stranded()
         while self._queue:
-            call, head = next(iter(self._queue.items()))
-            if self._settle(call, head, now):
+            run, head = next(iter(self._queue.items()))
+            if self._settle(run, head, now):
                 continue
             due = now if self._tokens >= 1 else self._landed + _SHORTEST_PAUSE * 2 ** (1 - self._tokens)
             if self._tokens < 1 and self._flying:
                 oldest, flight = next(iter(self._flying.items()))
                 assert flight.started is not None
-                due = flight.started + 2 * self._fails_in + _PROMPT
+                due = flight.started + _OUTLASTS * self._fails_in + _PROMPT
                 if now >= due:
                     # A retry that far outlasts a failure was let in, though it may run for hours.
                     self._reward(now - flight.started, now)
@@ -186,37 +229,40 @@ class Rationing:
                 self._set_alarm(head, min(due, self._waits_until(head)))
                 return
             self._earn(-1)
-            head.started, self._flying[call] = now, head
-            self._dismiss(call, Admission.YES)
+            head.started, self._flying[run] = now, head
+            self._dismiss(run, Admission.YES)
         self._alarm = None
 
     def _set_alarm(self, head: Ticket, at: float) -> None:
-        if head.signal and (self._alarm is None or self._alarm[0] is not head or at < self._alarm[1]):
-            head.signal.set()
+        if self._alarm is None or self._alarm[0] is not head or at < self._alarm[1]:
+            head.wake()
         self._alarm = head, at
 
-    def _settle(self, call: Call, ticket: Ticket, now: float) -> bool:
+    def _settle(self, run: RunKey, ticket: Ticket, now: float) -> bool:
         """End a wait that has gone on long enough, and say whether this one had."""
         if now < self._waits_until(ticket):
             return False
         if self._room >= 0 and now >= self._arrived + ticket.quiet:
             # Pacing has not served this batch. It cannot feed a storm, so it gets its attempts after all.
             ticket.started = now
-            self._dismiss(call, Admission.YES)
+            self._dismiss(run, Admission.YES)
         else:
             self._lose_room()
-            self._dismiss(call, Admission.NO)
+            self._dismiss(run, Admission.NO)
         return True
 
     def _waits_until(self, ticket: Ticket) -> float:
-        """A call outstays its schedule unless the queue grows, for as long as it moves or a batch arrives."""
+        """When a queued call stops waiting.
+
+        If the queue is growing, that is when its own schedule would have ended. Otherwise it waits on while
+        retries are being answered or new failures arrive, but never past `last_chance`.
+        """
         if self._room < 0:
             return ticket.ends
         until = max(ticket.ends, self._answered + _LINGER, self._arrived + ticket.quiet)
         return min(until, ticket.last_chance)
 
-    def _dismiss(self, call: Call, verdict: Admission) -> None:
-        ticket = self._queue.pop(call)
-        ticket.verdict = verdict
-        if ticket.signal:
-            ticket.signal.set()
+    def _dismiss(self, run: RunKey, admission: Admission) -> None:
+        ticket = self._queue.pop(run)
+        ticket.admission = admission
+        ticket.wake()

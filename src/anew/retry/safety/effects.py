@@ -1,19 +1,18 @@
 """Effects that must not be repeated: how a send-once RPC tells every layer around it.
 
 The RPC counts itself in each enclosing scope. A scope costs about as much as the rest of a first try,
-so attempts get one only once the process has such a method, or until their operation's first success.
-The second case covers long calls that begin at start-up, before any channel is made.
+so attempts get one only once a module that can send such RPCs has been imported.
 """
 
 from collections.abc import Callable
 
 from anew.errors.chain import related
-from anew.retry import clock
 from anew.retry.scope import Scope, current
+from anew.retry.timing import clock
 
 _ATTRIBUTE = "_anew_sent_once"
 
-in_use = False  # Whether this process has a send-once or once-only method.
+in_use = False  # Whether attempts need a scope.
 _sent = 0
 
 
@@ -22,7 +21,7 @@ class AlreadySentError(RuntimeError):
 
 
 def announce() -> None:
-    """This process has a send-once method, so attempts must listen for it from now on."""
+    """A protocol's module calls this as it is imported. Attempts listen for its effects from then on."""
     global in_use
     in_use = True
 
@@ -50,7 +49,7 @@ def report_remote(method: str) -> None:
 
 
 def any_sent() -> bool:
-    """What an attempt without a scope must go by. It began before the first such method was known."""
+    """What an attempt without a scope must go by. It began before any protocol was imported."""
     return _sent > 0
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from types import FunctionType, MethodType
 
-from anew.retry import captures
+from anew.retry.safety import captures
 
 _DEPTH = 3
 
@@ -38,6 +38,6 @@ def _comparable(values: Iterable[object], depth: int) -> list[object]:
         elif isinstance(value, MethodType):
             parts, value = [value.__func__, value.__self__], MethodType
         elif isinstance(value, FunctionType) and isinstance(inner := inspect.unwrap(value), FunctionType):
-            parts, value = [capture.variable for capture in captures.of_function(inner)], inner.__code__
+            parts, value = captures.of_function(inner).constants, inner.__code__
         found += [value, *_comparable(parts if depth else (), depth - 1)]
     return found

@@ -1,12 +1,13 @@
 """What a layer leaves on the error that it gave up on: a note for people, and a record for outer layers."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from anew.errors.chain import related
-from anew.retry import clock
-from anew.retry.events import Reason
-from anew.retry.identity import Identity
+from anew.retry.gates.identity import Identity
+from anew.retry.reporting.events import Reason
+from anew.retry.timing import clock
 
 # The call has used up what it was given.
 USED_UP = (Reason.ATTEMPTS, Reason.SCHEDULE, Reason.DEADLINE, Reason.TIMEOUT)
@@ -33,8 +34,8 @@ _WHY = {
     Reason.CONNECTION: "the channel did not connect in time",
     Reason.COMMITTED: "the call had committed, so a retry could repeat or lose items; see policy.stream()",
     Reason.SPENT_INPUT: (
-        "an iterator or file among its inputs may be half spent; make it inside the call, "
-        "or pass idempotent=True if the call rewinds it"
+        "a file or an iterator that it uses may be half spent, or it is a compiled block whose inputs cannot "
+        "be seen; make it inside the call, or pass idempotent=True if a repeat is safe"
     ),
     Reason.CALLBACK: (
         "the `on`, `wait` or `jitter` function failed (the `anew` log has its error), "
@@ -87,8 +88,9 @@ def exhausted_behind(error: BaseException, since: float) -> list[Identity]:
 def set_note(error: BaseException, text: str) -> None:
     """Give `error` our one note."""
     state = vars(error)  # add_note() fails on a frozen dataclass.
-    others = [note for note in state.get("__notes__") or () if not str(note).startswith(_PREFIX)]
-    state["__notes__"] = [*others, _PREFIX + text]
+    with suppress(TypeError):  # Its `__notes__` is something else.
+        others = [note for note in state.get("__notes__") or () if not str(note).startswith(_PREFIX)]
+        state["__notes__"] = [*others, _PREFIX + text]
 
 
 def explain(operation: str, attempts: int, elapsed: float, reason: Reason, earlier: Sequence[str]) -> str:

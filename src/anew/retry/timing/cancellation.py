@@ -1,4 +1,4 @@
-"""Telling a cancelled attempt from a failed one on asyncio, when both raise an ordinary exception."""
+"""Telling a cancelled attempt from a failed one, when both raise an ordinary exception."""
 
 import asyncio
 import sys
@@ -7,7 +7,7 @@ from traceback import walk_tb
 from typing import Any
 
 from anew.errors.chain import related
-from anew.retry.runtime import Task
+from anew.retry.timing.runtime import Task
 
 # Before Python 3.13, a TaskGroup whose child fails after the block's body has ended cancels its
 # own task and never takes that back (python/cpython#116720).
@@ -24,7 +24,19 @@ def was_cancelled(task: Task, before: int, error: BaseException | None) -> bool:
     return task.cancelling() > before
 
 
-async def restore(error: BaseException) -> None:
+async def raise_if_behind(error: BaseException, task: Task | None, before: int) -> bool:
+    """Raise the cancellation behind `error`. True if there may have been one, but it cannot be told."""
+    if task is None:
+        from anyio.lowlevel import checkpoint_if_cancelled
+
+        await checkpoint_if_cancelled()
+    elif was_cancelled(task, before, error):
+        await _restore(error)
+        return True
+    return False
+
+
+async def _restore(error: BaseException) -> None:
     """Raise the cancellation that an attempt turned into `error`.
 
     Returns if the only sign of one is the task's count and that may be the leak of a TaskGroup whose

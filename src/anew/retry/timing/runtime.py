@@ -13,9 +13,14 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, Protocol, Self
 
+from anew.retry.timing import clock
+
 Task = asyncio.Task[Any]
 
-_LONGEST_WAIT = 1e8  # uvloop and threading refuse infinity.
+# When a call began, its asyncio task if it has one, and that task's `cancelling()` count at the time.
+Start = tuple[float, Task | None, int]
+
+LONGEST_WAIT = 1e8  # uvloop and threading refuse infinity.
 
 if sys.version_info >= (3, 12):
     running_task = asyncio.current_task
@@ -39,6 +44,11 @@ def current_task() -> Task | None:
         return None
 
 
+def start_now() -> Start:
+    task = current_task()
+    return clock.now(), task, task.cancelling() if task else 0
+
+
 class Signal(Protocol):
     """A flag that one call waits for and any thread may set."""
 
@@ -51,7 +61,7 @@ class Signal(Protocol):
 class LoopSignal:
     """A `Signal` for a task on asyncio or trio."""
 
-    __slots__ = ("_call_soon", "_is_set", "_thread", "_wake")
+    __slots__ = ("__weakref__", "_call_soon", "_is_set", "_thread", "_wake")
 
     def __init__(self) -> None:
         self._is_set = False
@@ -82,9 +92,7 @@ class LoopSignal:
         if task := current_task():
             future = task.get_loop().create_future()
             self._wake = lambda: None if future.done() else future.set_result(None)
-            timer = task.get_loop().call_later(
-                min(seconds, _LONGEST_WAIT), self._interrupt, context=Context()
-            )
+            timer = task.get_loop().call_later(min(seconds, LONGEST_WAIT), self._interrupt, context=Context())
             try:
                 await future
             finally:
@@ -106,7 +114,7 @@ class _ThreadSignal:
         self._event.set()
 
     async def wait(self, seconds: float) -> bool:
-        return self._event.wait(min(seconds, _LONGEST_WAIT))
+        return self._event.wait(min(seconds, LONGEST_WAIT))
 
 
 class Runtime:
@@ -131,12 +139,6 @@ async def _thread_sleep(seconds: float) -> None:
 ASYNCIO = Runtime(asyncio.sleep, LoopSignal)
 TRIO = Runtime(_trio_sleep, LoopSignal)
 THREAD = Runtime(_thread_sleep, _ThreadSignal)  # Its coroutines block, and never yield.
-
-
-async def trio_checkpoint_if_cancelled() -> None:
-    from anyio.lowlevel import checkpoint_if_cancelled
-
-    await checkpoint_if_cancelled()
 
 
 class Tasks:

@@ -1,17 +1,16 @@
 """What hooks are told."""
 
-import logging
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from typing import Any
 
-logger = logging.getLogger("anew")
-
 
 class EventKind(StrEnum):
+    __module__ = "anew"
+
     RETRY = "retry"
     RECOVERED = "recovered"
     GAVE_UP = "gave_up"
@@ -19,6 +18,8 @@ class EventKind(StrEnum):
 
 class Reason(StrEnum):
     """What timed a retry, or why the retries stopped."""
+
+    __module__ = "anew"
 
     BACKOFF = "backoff"
     HINT = "hint"
@@ -42,23 +43,49 @@ class Reason(StrEnum):
     CANCELLED = "cancelled"
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
+class _Objects:
+    """The call's own objects. They are not dataclass fields, which `asdict()` would try to copy."""
+
+    error: Exception | None
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True, init=False)
+class Event(_Objects):
     """A retry, a success after retries, or the end of the retries.
 
-    `attempt` counts the attempts started so far. `wait` and `elapsed` are seconds. `args` and `kwargs`
-    are the call's own, and may hold secrets.
+    `attempt` counts the attempts started so far. `wait` and `elapsed` are seconds. `error_label` is the
+    error's type and code. `error`, `args` and `kwargs` are the call's own and may hold secrets, so they
+    stay out of `repr()` and `dataclasses.asdict()`.
     """
+
+    __module__ = "anew"
 
     kind: EventKind
     operation: str
     attempt: int
-    error: Exception | None
     wait: float
     elapsed: float
     reason: Reason | None
-    args: tuple[Any, ...] = field(default=(), repr=False, compare=False)
-    kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    error_label: str | None
+
+    def __init__(
+        self,
+        kind: EventKind,
+        operation: str,
+        attempt: int,
+        error: Exception | None,
+        wait: float,
+        elapsed: float,
+        reason: Reason | None,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        error_label: str | None = None,
+    ) -> None:
+        state = vars(self)
+        state.update(kind=kind, operation=operation, attempt=attempt, wait=wait, elapsed=elapsed)
+        state.update(reason=reason, error_label=error_label, error=error, args=args, kwargs=kwargs or {})
 
 
 Hook = Callable[[Event], object]

@@ -3,14 +3,19 @@
 An error's text may hold a password, so at INFO and above an error is its type and its code.
 """
 
-import atexit
+import logging
 import threading
 from collections import Counter
+from contextlib import suppress
+from contextvars import Context
 from logging import DEBUG, ERROR, INFO, WARNING
+from typing import Any
 
-from anew.errors.sources import code_of, status_of
-from anew.retry import clock
-from anew.retry.events import Event, EventKind, Reason, logger
+from anew.errors.reading import Reading
+from anew.errors.sources import read_own, status_of
+from anew.retry.reporting.events import Event, EventKind, Reason
+from anew.retry.timing import clock
+from anew.retry.timing.runtime import current_task
 
 _FEW = 5
 _PERIOD = 5.0
@@ -28,6 +33,22 @@ _SORTS = {
 }
 
 
+class _Logger(logging.LoggerAdapter[logging.Logger]):
+    """The `anew` logger, but a handler or a filter that raises changes no call's outcome."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.getLogger("anew"))
+        vars(self)["isEnabledFor"] = self.logger.isEnabledFor  # Each retry asks, so spare it a call.
+
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        options["stacklevel"] = 2
+        with suppress(Exception):
+            self.logger.log(level, msg, *args, **options)
+
+
+logger = _Logger()
+
+
 class _Period:
     """What one operation has logged since its period began, and what it has left out."""
 
@@ -40,16 +61,15 @@ class _Period:
 
 _periods: dict[str, _Period] = {}
 _lock = threading.RLock()  # A finaliser that retries can interrupt the thread that holds it.
-_timer: threading.Timer | None = None
 
 
-def label(error: BaseException) -> str:
+def label(error: BaseException, reading: Reading | None = None) -> str:
     """An error's type and code."""
-    code = code_of(error)
+    code = (reading or read_own(error)).code
     return type(error).__name__ if code is None else f"{type(error).__name__}({code})"
 
 
-def describe(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     """An error with its text, as one short line in which a server cannot forge another."""
     try:
         status = status_of(error) if error.__dict__ else None
@@ -70,12 +90,12 @@ def log(event: Event, *, polling: bool) -> None:
         sort = "hedges" if event.reason is Reason.HEDGE else "retries"
     else:
         sort = "give-ups" if event.kind is EventKind.GAVE_UP else "recoveries"
-    level, error = _SORTS[sort][0], event.error
-    shown = level > DEBUG and logger.isEnabledFor(level) and _is_among_first(event.operation, sort, error)
+    level, error, label = _SORTS[sort][0], event.error, event.error_label
+    shown = level > DEBUG and logger.isEnabledFor(level) and _is_among_first(event.operation, sort, label)
     if shown:
-        _write(level, event, sort, None if error is None else label(error))
+        _write(level, event, sort, label)
     if logger.isEnabledFor(DEBUG) and not (shown and error is None):
-        _write(DEBUG, event, sort, None if error is None else describe(error))
+        _write(DEBUG, event, sort, None if error is None else _describe(error))
 
 
 def log_callback_error(operation: str, callback: str, error: Exception) -> None:
@@ -91,7 +111,6 @@ def log_unknown_outcome(method: str) -> None:
         logger.warning("%s: the outcome of a once-only call is unknown; its error has the key", method)
 
 
-@atexit.register
 def start_afresh() -> None:
     """Write what has been left out, and log each operation's next events in full."""
     with _lock:
@@ -115,12 +134,11 @@ def _write(level: int, event: Event, sort: str, error: str | None) -> None:
     logger.log(level, "%s: %s", event.operation, _SORTS[sort][1].format_map(fields), extra=extra)
 
 
-def _is_among_first(operation: str, sort: str, error: Exception | None) -> bool:
-    global _timer
+def _is_among_first(operation: str, sort: str, error: str | None) -> bool:
     now = clock.now()
     period = _periods.get(operation)
     if period is not None and not 0 <= now - period.began < _PERIOD:
-        _end_period(operation, now)
+        _end_period(operation, period)
     elif period is None and len(_periods) >= _MOST_OPERATIONS:
         start_afresh()
     with _lock:
@@ -128,34 +146,24 @@ def _is_among_first(operation: str, sort: str, error: Exception | None) -> bool:
         if period.shown[sort] < _FEW:
             period.shown[sort] += 1
             return True
+        # The last summary of a burst has no later event to write it. Only asyncio has a timer to spare.
+        if not period.left_out and (task := current_task()):
+            left = period.began + _PERIOD - now
+            task.get_loop().call_later(left, _end_period, operation, period, context=Context())
         period.left_out[sort] += 1
-        if error is not None:
-            period.last_error = label(error)
-        # The last summary of a burst has no later event to write it, and its event loop may be gone.
-        if _timer is None or not _timer.is_alive():
-            _timer = threading.Timer(_PERIOD, _end_periods)
-            _timer.daemon = True
-            _timer.start()
+        period.last_error = error or period.last_error
     return False
 
 
-def _end_periods() -> None:
-    global _timer
-    with _lock:
-        _timer = None
-        busy = [operation for operation, period in _periods.items() if period.left_out]
-    for operation in busy:
-        _end_period(operation, clock.now())
-
-
-def _end_period(operation: str, now: float) -> None:
+def _end_period(operation: str, period: _Period) -> None:
     """An operation stays on summaries for as long as its periods have something to sum up."""
     with _lock:
-        period = _periods.pop(operation, None)
-        if period is not None and period.left_out and 0 <= now - period.began < 2 * _PERIOD:
+        if _periods.get(operation) is not period:
+            return
+        del _periods[operation]
+        if period.left_out and 0 <= (now := clock.now()) - period.began < 2 * _PERIOD:
             _periods[operation] = _Period(now, period.shown)
-    if period is not None:
-        _summarise(operation, period)
+    _summarise(operation, period)
 
 
 def _summarise(operation: str, period: _Period) -> None:

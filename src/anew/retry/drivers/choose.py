@@ -1,6 +1,7 @@
 """Choosing the driver for whatever is decorated or called."""
 
 import inspect
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import WRAPPER_UPDATES, partial, update_wrapper
@@ -8,9 +9,6 @@ from math import inf
 from types import FunctionType, MethodType
 from typing import Any, Literal
 
-import grpc
-
-from anew.retry.captures import is_lambda
 from anew.retry.drivers.blocking import blocking
 from anew.retry.drivers.call import calling
 from anew.retry.drivers.hedge import hedging
@@ -18,11 +16,9 @@ from anew.retry.drivers.stream import streaming
 from anew.retry.operation import is_runner, operation_of
 from anew.retry.options import Options
 from anew.retry.plan import Plan
+from anew.retry.safety.captures import is_lambda
 
-_ASYNC_STUBS = (grpc.aio.UnaryUnaryMultiCallable, grpc.aio.StreamUnaryMultiCallable)
-_ASYNC_STREAMING_STUBS = (grpc.aio.UnaryStreamMultiCallable, grpc.aio.StreamStreamMultiCallable)
-_SYNC_STUBS = (grpc.UnaryUnaryMultiCallable, grpc.StreamUnaryMultiCallable)
-_SYNC_STREAMING_STUBS = (grpc.UnaryStreamMultiCallable, grpc.StreamStreamMultiCallable)
+_Kind = Literal["coroutine", "stream", "manager", "plain", "generator", "unknown"]
 
 # Every function that @asynccontextmanager makes has this code.
 _MANAGER_CODE = asynccontextmanager(aiter).__code__
@@ -107,7 +103,7 @@ def _dressed_as(function: Any, wrapper: Any) -> Any:
     )
 
 
-def _kind_of(function: Any) -> Literal["coroutine", "stream", "manager", "plain", "generator", "unknown"]:
+def _kind_of(function: Any) -> _Kind:
     """What calling `function` gives. The outermost layer that shows it decides."""
     for layer in _layers(function):
         if isinstance(layer, FunctionType):
@@ -120,15 +116,27 @@ def _kind_of(function: Any) -> Literal["coroutine", "stream", "manager", "plain"
                 return "coroutine"
             if flags & inspect.CO_GENERATOR:
                 return "generator"
-    if inspect.iscoroutinefunction(layer) or isinstance(layer, _ASYNC_STUBS):
+    if inspect.iscoroutinefunction(layer):
         return "coroutine"
     if isinstance(layer, FunctionType):
         return "unknown" if is_lambda(layer) else "plain"
-    if isinstance(layer, _ASYNC_STREAMING_STUBS) or inspect.isasyncgenfunction(type(layer).__call__):
+    if inspect.isasyncgenfunction(layer) or inspect.isasyncgenfunction(type(layer).__call__):
         return "stream"
-    if isinstance(layer, _SYNC_STREAMING_STUBS):
-        return "generator"
-    return "plain" if isinstance(layer, _SYNC_STUBS) else "unknown"
+    return _kind_of_stub(layer)
+
+
+def _kind_of_stub(method: object) -> _Kind:
+    if grpc := sys.modules.get("grpc"):  # Without the module there is no stub.
+        kinds: list[tuple[Any, _Kind, _Kind]] = [
+            (grpc.aio, "coroutine", "stream"),
+            (grpc, "plain", "generator"),
+        ]
+        for api, unary, stream in kinds:
+            if isinstance(method, api.UnaryUnaryMultiCallable | api.StreamUnaryMultiCallable):
+                return unary
+            if isinstance(method, api.UnaryStreamMultiCallable | api.StreamStreamMultiCallable):
+                return stream
+    return "unknown"
 
 
 def _layers(function: Any) -> Iterator[Any]:

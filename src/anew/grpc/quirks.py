@@ -26,17 +26,6 @@ _UNCONNECTED = (
 )
 
 
-def stub_method(function: Any) -> tuple[object, str] | None:
-    """The channel and the method name of a stub's method; `None` for any other callable.
-
-    grpcio has no public way to ask. A sync stub does not refer to its channel object, and stands for it.
-    """
-    method = getattr(function, "_method", None)
-    if not isinstance(method, bytes):
-        return None
-    return getattr(function, "_references", [function])[0], method.decode(errors="replace")
-
-
 # Statuses that do not mean what they say.
 
 
@@ -299,7 +288,7 @@ class ForeignChannel:
 
 
 class ForeignMultiCallable:
-    """One that `stub_method` recognises."""
+    """One that `retry.operation.stub_method` recognises."""
 
     def __init__(self, channel: object, method: str) -> None:
         self._references, self._method = [channel], method.encode()
@@ -350,7 +339,7 @@ class _Writes(asyncio.Queue[Any]):
         return self._ended
 
 
-def guard_writes(continuation: Any, copy: Callable[[Any], Any]) -> Callable[[], bool]:
+def copy_writes(continuation: Any, copy: Callable[[Any], Any]) -> Callable[[], bool]:
     """Replace the queue of an intercepted call's `write()`, before its first use. Gives a test of its end.
 
     grpcio's own queue holds the caller's object, which the caller may then change. And grpcio does not

@@ -1,0 +1,1 @@
+"""What must not be repeated: effects, and input that has been spent."""

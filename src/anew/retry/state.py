@@ -1,0 +1,85 @@
+"""What is known of one call. Gates and reports read it, and only the `Run` that it is part of changes it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from anew.errors.reading import NOTHING
+from anew.retry.failure import Failure
+from anew.retry.gates.gate import Outcome, RunKey
+from anew.retry.gates.identity import Identity
+from anew.retry.gates.layers import GiveUps
+from anew.retry.plan import Plan
+from anew.retry.reporting.events import Reason
+from anew.retry.safety import effects, inputs
+from anew.retry.safety.captures import Captures
+from anew.retry.schedule import Schedule
+from anew.retry.scope import current, nearest_deadline
+from anew.retry.timing import clock
+from anew.retry.timing.runtime import ASYNCIO, THREAD, TRIO, Runtime, Start
+
+
+class RunState:
+    """Defaults are on the class, so that a run does not pay for what it never changes."""
+
+    attempts = 0  # Those that have been started.
+    heard: Outcome | None = None  # What the gates have heard since the latest attempt began.
+    failed_with: type[BaseException]
+    reading = NOTHING  # Of the latest error.
+    earlier: tuple[str, ...] = ()  # Labels of errors, for the note. They keep no error's frames alive.
+    captures: Captures | None = None  # A block shows its variables only once it has failed.
+    give_ups: GiveUps | None = None  # Those of the layers inside.
+
+    def __init__(
+        self,
+        plan: Plan,
+        start: Start,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        deadline: float | None,
+    ) -> None:
+        options = plan.options
+        self.plan, self.args, self.kwargs = plan, args, kwargs
+        self.started, self.task, self.cancels = start
+        self.own_deadline = self.started + options.timeout if deadline is None else deadline
+        self.schedule = Schedule(options.wait, options.max_wait, options.jitter)
+
+    @property
+    def name(self) -> str:
+        return self.plan.operation.name
+
+    @property
+    def runtime(self) -> Runtime:
+        return ASYNCIO if self.task is not None else THREAD if self.plan.blocking else TRIO
+
+    @cached_property
+    def key(self) -> RunKey:
+        return RunKey(self.task.get_loop() if self.task else None)
+
+    def elapsed(self) -> float:
+        return clock.now() - self.started + self.schedule.skipped
+
+    def deadline(self) -> float:
+        """The nearer of its own deadline and the inherited one."""
+        scope = current.get()
+        return self.own_deadline if scope is None else min(self.own_deadline, nearest_deadline(scope))
+
+    def identity(self) -> Identity:
+        operation, function = self.plan.operation, self.plan.function
+        if function is None and not self.args:
+            return Identity(operation, (self.captures and self.captures.constants) or None)
+        keywords = [part for name in sorted(self.kwargs) for part in (name, self.kwargs[name])]
+        return Identity(operation, [function, *self.args, *keywords])
+
+    def bar(self, failure: Failure, has_history: bool) -> Reason | None:
+        """Why the attempt must not be repeated, whatever its error."""
+        function = self.plan.function
+        if failure.bar is not None or self.plan.options.idempotent:
+            return failure.bar
+        if failure.sent_once or (has_history and effects.is_attached(failure.error, self.started)):
+            return Reason.SEND_ONCE
+        if function is not None:
+            spent = inputs.of_call(function, self.args, self.kwargs)
+        else:
+            spent = inputs.of_block(failure.captures)
+        return Reason.SPENT_INPUT if spent else None

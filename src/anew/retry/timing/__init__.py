@@ -1,0 +1,1 @@
+"""Clocks, waits, timeouts and cancellation, on asyncio, on trio and in threads."""

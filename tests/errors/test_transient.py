@@ -1,17 +1,34 @@
 import asyncio
+import concurrent.futures
 import errno
 import socket
 import subprocess
 import sys
 
 import anyio
+import grpc
 import pytest
 from grpc import StatusCode
 
-from anew import RetryableError, Status, StatusError, is_transient, make_coordination_error
+from anew import (
+    RetryableError,
+    Status,
+    StatusError,
+    caused_by,
+    is_retryable,
+    is_transient,
+    make_coordination_error,
+    retrying,
+    status_of,
+)
+from anew.errors.readers import plain
+from anew.errors.retryable import DETAILS_KEY
+from anew.errors.sources import read
+from anew.errors.trailer import write_status
 from tests.support.errors import absl_like, code_of
-from tests.support.flaky import rpc_error
+from tests.support.flaky import Flaky, note, rpc_error
 from tests.support.service import free_address
+from tests.support.virtual import on_asyncio, on_both
 
 
 @pytest.mark.parametrize("code", [code for code in StatusCode if code is not StatusCode.OK])
@@ -81,3 +98,47 @@ def test_no_library_is_imported_to_read_its_errors():
     code = "import anew, sys; anew.is_transient(OSError()); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "anew" in loaded.split() and not set(libraries.split()) & set(loaded.split())
+
+
+def test_an_rpc_error_that_has_only_a_code_is_read():
+    class Bare(grpc.RpcError):
+        def code(self):
+            return StatusCode.UNAVAILABLE
+
+    assert is_transient(Bare()) and is_retryable(Bare()) and status_of(Bare()) == Status(14)
+
+
+@pytest.mark.parametrize("code", [code for code in StatusCode if code is not StatusCode.OK])
+def test_the_shortcut_of_is_retryable_agrees_with_the_reading(code):
+    marked = rpc_error(code.name, (DETAILS_KEY, write_status(make_coordination_error(Status(code)))[1]))
+    for error in (rpc_error(code.name), rpc_error(code.name, ("a", "b")), marked, absl_like(code.value[0])):
+        assert (
+            is_retryable(error) is read(error).retryable is (code.value[0] in (9, 14) and error is not marked)
+        )
+
+
+@pytest.mark.parametrize("on", [is_transient, (KeyError, is_transient), lambda error: is_transient(error)])
+@on_asyncio
+async def test_a_policy_reads_each_error_once(on, monkeypatch):
+    readings, original = [], plain.read_os_error
+    monkeypatch.setattr(plain, "read_os_error", lambda error: readings.append(1) or original(error))
+    assert await retrying(on=on).call(Flaky(3, ConnectionResetError)) == "ok" and len(readings) == 3
+
+
+@pytest.mark.parametrize(
+    "on", [is_transient, caused_by(is_transient), lambda error: is_transient(error), OSError]
+)
+@pytest.mark.parametrize("idempotent", [False, True])
+@on_both
+async def test_a_cut_of_something_unknown_is_retried_if_vouched_for_or_not_asked_about(on, idempotent):
+    slow = Flaky(takes=9)
+    with pytest.raises(TimeoutError) as caught:
+        await retrying(on=on, attempt_timeout=1, idempotent=idempotent).call(slow)
+    assert slow.calls == (5 if idempotent or on is OSError else 1)
+    assert ("does not show what was under way" in note(caught.value)) is (slow.calls == 1)
+
+
+def test_waiting_in_vain_for_a_thread_shows_nothing():
+    with pytest.raises(TimeoutError) as caught:
+        concurrent.futures.Future().result(0)
+    assert not is_transient(caught.value)

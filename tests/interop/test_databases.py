@@ -3,18 +3,22 @@
 import asyncio
 import signal
 import socket
-from contextlib import asynccontextmanager
+import sqlite3
+from contextlib import asynccontextmanager, closing
 from functools import partial
+from itertools import product
 
 import pytest
 
 from anew import is_transient, retrying
 from tests.support.errors import code_of, hints_of
+from tests.support.flaky import note
 from tests.support.peers import failure, peer, unresolved
 from tests.support.postgres import postgres as postgres
+from tests.support.proxy import Proxy
 from tests.support.redis import Redis
 from tests.support.redis import redis_server as redis_server
-from tests.support.service import eventually
+from tests.support.service import eventually, free_address
 
 pytestmark = pytest.mark.interop
 
@@ -31,8 +35,12 @@ async def with_asyncpg(url):
 
 @asynccontextmanager
 async def with_psycopg(url):
-    async with await peer("psycopg").AsyncConnection.connect(url) as connection:
-        yield connection.execute
+    connection = await peer("psycopg").AsyncConnection.connect(url)
+    try:
+        async with connection:
+            yield connection.execute
+    finally:
+        await connection.close()  # psycopg leaves it open if the COMMIT raises.
 
 
 @asynccontextmanager
@@ -132,34 +140,143 @@ async def test_a_server_that_is_stopping_or_stopped_is_transient(sql, postgres):
     assert [error for error in errors if not is_transient(error)] == []
 
 
-async def test_a_commit_whose_answer_is_lost_is_not_transient(sql, transaction, postgres):
-    async def relay(reader, writer):
-        server_reader, server_writer = await asyncio.open_connection(postgres.host, postgres.port)
-        committing = False
-
-        async def requests():
-            nonlocal committing
-            while data := await reader.read(65536):
-                committing = b"COMMIT" in data
-                server_writer.write(data)
-
-        task = asyncio.create_task(requests())
-        while (data := await server_reader.read(65536)) and not committing:
-            writer.write(data)
-        task.cancel()
-        writer.close()
-        server_writer.close()
-
-    async with await asyncio.start_server(relay, postgres.host, 0) as proxy:
-        url = postgres.url.replace(str(postgres.port), str(proxy.sockets[0].getsockname()[1]))
-        await failure(retrying(on=is_transient, wait=0).call(run, transaction, url, add(1)))
-    await sql("DO $$ BEGIN ASSERT (SELECT n FROM t WHERE k = 1) = 1; END $$")
+@pytest.mark.parametrize(
+    ("lost", "fault"),
+    [(b"BEGIN", "cut"), *product([b"UPDATE", b"COMMIT"], ["cut", "attempt_timeout", "wait_for"])],
+)
+async def test_a_transaction_is_run_again_only_if_it_has_been_rolled_back(
+    sql, transaction, postgres, lost, fault
+):
+    async with Proxy(postgres.port) as proxy:
+        work = partial(run, transaction, postgres.url.replace(str(postgres.port), str(proxy.port)), add(1))
+        policy = retrying(on=is_transient, wait=0)
+        proxy.lose_reply_to(lost, stall=None if fault == "cut" else 0.4)
+        policy = policy.replace(attempt_timeout=0.25) if fault == "attempt_timeout" else policy
+        work = partial(wait_for, work, 0.25) if fault == "wait_for" else work
+        (error,) = await asyncio.gather(policy.call(work), return_exceptions=True)
+    assert (error is None) is (fault == "cut" and lost != b"COMMIT"), repr(error)
+    assert error is None or "idempotent=True" in note(error)
+    await sql(
+        f"DO $$ BEGIN ASSERT (SELECT n FROM t WHERE k = 1) = {int(not error or lost == b'COMMIT')}; END $$"
+    )
 
 
-async def test_asyncpg_outside_a_transaction_is_transient_where_the_server_said_why(postgres):
-    connection = await peer("asyncpg").connect(postgres.url)
-    error = await failure(connection.execute("SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep(60)"))
-    assert is_transient(error) and code_of(error) == "57P01"
+async def wait_for(work, seconds):
+    await asyncio.wait_for(work(), seconds)
+
+
+async def asyncpg_alone(url, statement):
+    connection = await peer("asyncpg").connect(url)
+    try:
+        await connection.execute(statement)
+    finally:
+        connection.terminate()
+
+
+async def psycopg_alone(url, statement):
+    async with await peer("psycopg").AsyncConnection.connect(url, autocommit=True) as connection:
+        await connection.execute(statement)
+
+
+async def sqlalchemy_alone(driver, options, url, statement):
+    create = peer("sqlalchemy.ext.asyncio").create_async_engine
+    engine = create(url.replace(":", f"+{driver}:", 1), **options)
+    try:
+        async with engine.connect() as connection:
+            await connection.exec_driver_sql(statement)
+    finally:
+        await engine.dispose()
+
+
+@pytest.mark.parametrize(
+    "execute",
+    [
+        asyncpg_alone,
+        psycopg_alone,
+        partial(sqlalchemy_alone, "asyncpg", {"isolation_level": "AUTOCOMMIT"}),
+        partial(sqlalchemy_alone, "psycopg", {"connect_args": {"autocommit": True}}),
+    ],
+)
+async def test_a_statement_outside_a_transaction_is_sent_again_only_if_vouched_for(execute, postgres):
+    await asyncpg_alone(postgres.url, "DROP TABLE IF EXISTS u; CREATE TABLE u (n int)")
+    async with Proxy(postgres.port) as proxy:
+        url, policy = (
+            postgres.url.replace(str(postgres.port), str(proxy.port)),
+            retrying(on=is_transient, wait=0),
+        )
+        proxy.lose_reply_to(b"INSERT")
+        assert "may have run" in note(await failure(policy.call(execute, url, "INSERT INTO u VALUES (1)")))
+        proxy.lose_reply_to(b"FROM u")
+        await policy.replace(idempotent=True).call(execute, url, "SELECT * FROM u")
+        assert proxy.marker is None
+    await asyncpg_alone(postgres.url, "DO $$ BEGIN ASSERT (SELECT count(*) FROM u) <= 1; END $$")
+
+
+async def test_a_failure_as_the_pool_takes_back_a_connection_comes_after_the_commit(postgres):
+    async with Proxy(postgres.port) as proxy:
+        url = postgres.url.replace(str(postgres.port), str(proxy.port))
+        async with peer("asyncpg").create_pool(url, min_size=1) as pool:
+            proxy.lose_reply_to(b"RESET ALL")
+            error = await failure(retrying(on=is_transient).call(pool.execute, "SELECT 1"))
+    assert "after a COMMIT" in note(error)
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+async def test_a_stale_pooled_connection_is_ridden_out(driver, postgres):
+    engine = peer("sqlalchemy.ext.asyncio").create_async_engine(postgres.url.replace(":", f"+{driver}:", 1))
+
+    @retrying(on=is_transient, wait=0)
+    async def backend():
+        async with engine.begin() as db:
+            return (await db.exec_driver_sql("SELECT pg_backend_pid()")).scalar()
+
+    first = await backend()
+    await asyncpg_alone(postgres.url, f"SELECT pg_terminate_backend({first}, 10000)")
+    assert await backend() != first
+    await engine.dispose()
+
+
+async def test_idle_and_lock_timeouts_and_a_standby_are_transient_and_a_slow_statement_is_in_doubt(sql):
+    idle = await failure(
+        sql("SET idle_in_transaction_session_timeout = 10", partial(asyncio.sleep, 0.2), add(1))
+    )
+    locked = await failure(sql(add(1), partial(sql, "SET lock_timeout = 10", add(1))))
+    standby = await failure(sql("SET TRANSACTION READ ONLY", add(1)))
+    assert all(map(is_transient, [idle, locked, standby])) and code_of(locked) == "55P03"
+    slow = partial(sql, "SET statement_timeout = 50", "SELECT pg_sleep(9)")
+    assert "idempotent=True" in note(await failure(retrying(on=is_transient).call(slow)))
+
+
+def test_a_locked_sqlite_is_transient_unless_a_transaction_stays_open(tmp_path):
+    connect = partial(sqlite3.connect, tmp_path / "db", timeout=0)
+    engine = peer("sqlalchemy").create_engine("sqlite://", creator=connect)
+
+    def insert():
+        with db:
+            db.execute("INSERT INTO t VALUES (1)")
+
+    def insert_and_commit():
+        db.execute("INSERT INTO t VALUES (1)")
+        db.commit()
+
+    def through_sqlalchemy():
+        with engine.begin() as connection:
+            connection.exec_driver_sql("INSERT INTO t VALUES (1)")
+
+    with closing(connect()) as db, closing(connect()) as rival:
+        db.execute("CREATE TABLE t (n int)")
+        for lock, work, expected in [
+            ("BEGIN IMMEDIATE", insert_and_commit, True),
+            ("BEGIN IMMEDIATE", through_sqlalchemy, True),
+            ("BEGIN; SELECT * FROM t", insert, True),
+            ("BEGIN; SELECT * FROM t", insert_and_commit, False),
+        ]:
+            rival.executescript(lock)
+            with pytest.raises(Exception, match="locked") as caught:
+                work()
+            assert is_transient(caught.value) is expected and code_of(caught.value) == "SQLITE_BUSY"
+            rival.rollback(), db.rollback()
+    engine.dispose()
 
 
 @pytest.mark.parametrize(("name", "expected"), [("EAI_AGAIN", True), ("EAI_NONAME", False)])
@@ -198,14 +315,14 @@ async def test_a_redis_that_is_down_or_loading_is_transient(redis_server):
         slowly = "--key-load-delay", "100000", "--loading-process-events-interval-bytes", "1024"
         redis_server.start(*slowly, loaded=False)
         loading = await failure(client.get("1"))
-    assert all(map(is_transient, [*down, loading]))
+    assert is_transient(down[1]) and is_transient(loading)  # The first was sent before the loss showed.
     assert code_of(down[1]) == "ECONNREFUSED" and code_of(loading) == "LOADING"
 
 
 async def test_a_slow_redis_is_a_timeout_and_a_full_pool_is_throttling(redis_server):
     async with redis_client(redis_server, socket_timeout=0.05, max_connections=1) as client:
         slow, full = await asyncio.gather(failure(client.blpop(["none"], 60)), failure(client.get("k")))
-    assert is_transient(slow) and hints_of(slow).timed_out
+    assert not is_transient(slow) and hints_of(slow).timed_out
     assert is_transient(full) and hints_of(full).throttled
 
 
@@ -214,3 +331,24 @@ async def test_a_wrong_password_or_command_is_not_transient():
         for password in (None, "wrong", "right"):
             async with redis_client(server, password=password) as client:
                 assert not is_transient(await failure(client.execute_command("NONSENSE")))
+
+
+@pytest.mark.parametrize("stall", [None, 0.3])
+@pytest.mark.parametrize("options", [{"socket_timeout": 0.15}, {}])
+@pytest.mark.parametrize(("idempotent", "count"), [(False, b"1"), (True, b"2")])
+async def test_a_redis_command_that_may_have_been_sent_is_not_sent_again(
+    redis_server, stall, options, idempotent, count
+):
+    policy = retrying(on=is_transient, idempotent=idempotent, attempt_timeout=None if options else 0.15)
+    async with Proxy(redis_server.port) as proxy, redis_client(proxy, **options) as client:
+        await client.ping()
+        proxy.lose_reply_to(b"INCR", stall)
+        (result,) = await asyncio.gather(policy.call(client.incr, "n"), return_exceptions=True)
+        assert await client.get("n") == count and (idempotent or "may have run" in note(result))
+
+
+async def test_a_redis_that_has_become_a_replica_is_transient_but_not_within_a_pipeline(redis_server):
+    async with redis_client(redis_server) as client:
+        await client.replicaof("127.0.0.1", free_address().rpartition(":")[2])
+        assert is_transient(await failure(client.incr("n")))
+        assert not is_transient(await failure(client.pipeline(transaction=False).incr("n").execute()))

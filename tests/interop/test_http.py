@@ -1,11 +1,11 @@
 """Real HTTP clients and SDKs against a real server."""
 
 import asyncio
+import json
 import socket
 import ssl
-import urllib.error
-import urllib.request
 from functools import partial
+from http import HTTPStatus
 from importlib import import_module
 
 import pytest
@@ -13,7 +13,9 @@ import pytest
 from anew import caused_by, has_retry_hint, is_retryable, is_transient, retrying
 from anew.testing import instant
 from tests.support.errors import Hints, code_of, hints_of
-from tests.support.peers import failure, unresolved
+from tests.support.flaky import rpc_error
+from tests.support.http_clients import CLIENTS, TRUSTS_NOBODY, client
+from tests.support.peers import failure, peer, unresolved
 from tests.support.peers import no_settings_from_outside as no_settings_from_outside
 from tests.support.service import free_address
 from tests.support.web import Web
@@ -21,72 +23,9 @@ from tests.support.web import web as web
 
 pytestmark = pytest.mark.interop
 
-TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 KEY = {"idempotency-KEY": "7"}
 BREAKS = ["hang_up", "reset", "cut_body"]
 STALLS = ["stall", "stall_body"]
-
-
-async def with_httpx(httpx, url, method, headers, timeout):
-    async with httpx.AsyncClient(verify=TRUSTS_NOBODY, trust_env=False, follow_redirects=True) as client:
-        timeout = httpx.Timeout(30, read=timeout)
-        (await client.request(method, url, headers=headers, timeout=timeout)).raise_for_status()
-
-
-async def with_aiohttp(aiohttp, url, method, headers, timeout):
-    connector = aiohttp.TCPConnector(resolver=aiohttp.ThreadedResolver())
-    async with aiohttp.ClientSession(connector=connector, raise_for_status=True) as session:
-        timeout = aiohttp.ClientTimeout(sock_read=timeout)
-        async with session.request(method, url, headers=headers, timeout=timeout) as response:
-            await response.read()
-
-
-async def with_requests(requests, url, method, headers, timeout, **options):
-    with requests.Session() as session:
-        session.trust_env = False
-        session.request(method, url, headers=headers, timeout=(30, timeout), **options).raise_for_status()
-
-
-async def with_urllib(_, url, method, headers, timeout):
-    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=TRUSTS_NOBODY)
-    request = urllib.request.Request(url, headers=headers, method=method)
-    try:
-        with urllib.request.build_opener(*handlers).open(request, timeout=timeout) as response:
-            response.read()
-    except urllib.error.HTTPError as error:
-        with error:
-            raise
-
-
-async def with_sdk(sdk, url, method, headers, timeout):
-    kind = getattr(sdk, "AsyncOpenAI", None) or sdk.AsyncAnthropic
-    transport = sdk.DefaultAsyncHttpxClient(verify=TRUSTS_NOBODY, trust_env=False)
-    timeout = sdk.Timeout(30, read=timeout)
-    async with kind(
-        base_url=url, api_key="dummy", max_retries=0, timeout=timeout, http_client=transport
-    ) as api:
-        await getattr(api, method.lower())("/", cast_to=object, options={"headers": headers})
-
-
-CLIENTS = {
-    "httpx": with_httpx,
-    "httpx2": with_httpx,
-    "aiohttp": with_aiohttp,
-    "requests": with_requests,
-    "urllib": with_urllib,
-    "openai": with_sdk,
-    "anthropic": with_sdk,
-}
-
-
-def client(name):
-    module = pytest.importorskip(name, reason=f"needs {name}")
-
-    def send(url, method="GET", headers={}, timeout=30, **options):  # noqa: B006
-        return CLIENTS[name](module, url, method, headers, timeout, **options)
-
-    send.library = name
-    return send
 
 
 @pytest.fixture(params=CLIENTS)
@@ -105,15 +44,47 @@ async def test_which_statuses_are_transient_and_which_are_overload(send, web):
 async def test_a_post_or_patch_that_may_have_run_needs_a_key(send, web):
     for status in (408, 429, 502, 503, 504, 529):
         for method in ("POST", "PATCH"):
-            assert is_transient(await failure(send(web.play(status), method))) is (status in (429, 503, 529))
+            assert is_transient(await failure(send(web.play(status), method))) is (status in (429, 529))
         assert is_transient(await failure(send(web.play(status), "POST", KEY)))
     assert is_transient(await failure(send(web.play(502), "PUT")))
+    assert is_transient(await failure(send(web.play((503, {"Retry-After": "0"})), "POST")))
+    assert is_transient(await failure(send(web.play(502), "POST", {"X-IDEMPOTENCY-KEY": "7"})))
+
+
+@pytest.mark.parametrize("name", ["httpx", "aiohttp", "requests", "urllib"])
+async def test_only_the_methods_that_are_defined_as_idempotent_are_safe(name, web):
+    for method in ("HEAD", "OPTIONS", "DELETE", "QUERY", "MKCOL", "LOCK"):
+        error = await failure(client(name)(web.play((502, {}, b"")), method))
+        assert is_transient(error) is (method not in ("MKCOL", "LOCK")), method
+
+
+async def test_a_conflict_is_transient_while_the_first_attempt_of_its_key_runs(send, web):
+    replayed = 409, {"Idempotent-Replayed": "true"}
+    for step, headers, expected in (409, KEY, True), (409, {}, False), (replayed, KEY, False):
+        assert is_transient(await failure(send(web.play(step), "POST", headers))) is expected
+
+
+@pytest.mark.parametrize("status", [500, "500", HTTPStatus.INTERNAL_SERVER_ERROR])
+async def test_on_takes_http_statuses(send, web, status):
+    policy = retrying(on=(is_transient, status), wait=0)
+    assert code_of(await failure(policy.call(send, web.play(500, 502, 500, 501)))) == "501"
+    await failure(policy.call(send, web.play((500, {"x-should-retry": "false"}))))
+    assert len(web.methods) == 1
+
+
+@pytest.mark.parametrize(
+    "unrelated", [ssl.SSLCertVerificationError(), socket.gaierror(socket.EAI_NONAME, "")]
+)
+async def test_an_error_inside_an_unrelated_except_block_is_judged_by_itself(send, web, unrelated):
+    try:
+        raise unrelated
+    except OSError:
+        error = await failure(send(web.play("hang_up", "hang_up")))
+    assert is_transient(error)
 
 
 @pytest.mark.parametrize("fault", BREAKS + STALLS)
 async def test_a_broken_or_silent_connection_is_transient_unless_a_post_may_have_run(send, web, fault):
-    if send.library == "urllib" and fault.endswith("body"):
-        fault = "stall" if fault in STALLS else "hang_up"  # urllib is done before the body is read.
     timeout = 0.03 if fault in STALLS else 30
     for method, headers, expected in ("GET", {}, True), ("POST", {}, False), ("POST", KEY, True):
         # There are faults to spare, since aiohttp sends a GET a second time by itself.
@@ -222,7 +193,7 @@ async def test_a_call_rides_through_faults_and_a_payment_is_sent_once(send, web)
     policy = retrying(on=is_transient, wait=0)
     await policy.call(send, web.play(503, 429, 502))
     assert web.methods == ["GET"] * 4
-    await failure(policy.call(send, web.play(503, "reset"), "POST"))
+    await failure(policy.call(send, web.play(429, "reset"), "POST"))
     assert web.methods == ["POST"] * 2
 
 
@@ -231,9 +202,48 @@ async def test_a_body_that_cannot_be_decoded_is_not_transient(web):
         assert not is_transient(await failure(client(name)(web.play((200, {"Content-Encoding": "gzip"})))))
 
 
-@pytest.mark.parametrize("name", ["openai", "anthropic"])
-async def test_an_api_that_says_not_to_retry_is_believed(name, web):
-    assert not is_transient(await failure(client(name)(web.play((503, {"x-should-retry": "false"})))))
+@pytest.mark.parametrize("header", [{"x-should-retry": "false"}, {"Stripe-Should-Retry": "False"}])
+async def test_an_api_that_says_not_to_retry_is_believed(send, web, header):
+    assert not is_transient(await failure(send(web.play((503, header)))))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "requests"),
+    [("anthropic", "overloaded_error", 2), ("openai", "server_is_overloaded", 2)]
+    + [(name, "invalid_request_error", 1) for name in ("anthropic", "openai")],
+)
+def test_a_stream_that_opens_with_an_overload_event_is_asked_for_again(name, kind, requests, web):
+    sdk = client(name) and import_module(name)
+    event = f"event: error\ndata: {json.dumps({'type': 'error', 'error': {'type': kind}})}\n\n".encode()
+    url = web.play(*[(200, {"Content-Type": "text/event-stream"}, event)] * 2)
+    make = getattr(sdk, "OpenAI", None) or sdk.Anthropic
+    with make(base_url=url, api_key="dummy", max_retries=0) as api, pytest.raises(sdk.APIError):
+        create = (api.chat.completions if name == "openai" else api.messages).create
+        retrying(on=is_transient, attempts=2, wait=0).blocking(
+            lambda: list(create(model="m", max_tokens=1, messages=[], stream=True))
+        )()
+    assert len(web.methods) == requests
+
+
+def test_googles_errors_go_by_their_http_status(web):
+    google, requests = peer("google.api_core.exceptions"), peer("requests")
+    for method, passing in ("GET", (429, 502, 503, 504)), ("POST", (429,)):
+        for status in (400, 429, 500, 502, 503, 504):
+            error = google.from_http_response(requests.request(method, web.play(status)))
+            assert is_transient(error) is (status in passing), (method, status)
+    assert is_transient(google.ResourceExhausted("", response=rpc_error("RESOURCE_EXHAUSTED")))
+    assert not is_transient(google.DeadlineExceeded("", response=rpc_error("DEADLINE_EXCEEDED")))
+    assert all(is_transient(google.from_http_status(status, "")) for status in (429, 502, 503, 504))
+
+
+@pytest.mark.parametrize("status", [407, 502])
+async def test_a_tunnel_that_a_proxy_could_not_open_has_carried_nothing(web, status):
+    target, httpx, aiohttp = f"https://{free_address()}", peer("httpx"), peer("aiohttp")
+    web.play(*[status] * 3)
+    async with httpx.AsyncClient(proxy=web.url, verify=TRUSTS_NOBODY) as one, aiohttp.ClientSession() as two:
+        calls = one.post(target), two.post(target, proxy=web.url)
+        calls += (client("requests")(target, "POST", proxies={"https": web.url}),)
+        assert [is_transient(await failure(call)) for call in calls] == [status == 502] * 3
 
 
 async def test_an_account_without_credit_is_not_throttled(web):
@@ -288,22 +298,6 @@ async def test_caused_by_does_not_look_beneath_a_post_that_may_have_run(send, we
         wrapped = LookupError()
         wrapped.__cause__ = await failure(send(web.play("reset", "reset"), method))
         assert caused_by(is_transient)(wrapped) is expected
-
-
-@pytest.mark.parametrize("name", ["httpx", "aiohttp"])
-@pytest.mark.parametrize("on", [is_transient, (caused_by(is_transient), KeyError)])
-@pytest.mark.parametrize("method", ["GET", "POST"])
-async def test_attempt_timeout_does_not_repeat_a_post(name, on, method, web):
-    send, url, tries = client(name), web.play("stall", "stall"), []
-
-    @retrying(on=on, attempts=2, attempt_timeout=0.15, wait=0)
-    async def request():
-        tries.append(1)
-        await send(url, method)
-
-    with pytest.raises(TimeoutError):
-        await request()
-    assert len(tries) == 2 if method == "GET" else len(web.methods) <= 1
 
 
 async def test_a_post_that_is_not_repeated_says_why(send, web):

@@ -31,7 +31,7 @@ async def test_the_http_recipes_ride_through_resets(recipes, web):
     done = 200, {}, b'{"done": true}'
     async with httpx.AsyncClient(trust_env=False) as client:
         with instant():
-            await recipes["get"](client, web.play("reset", 503))
+            await recipes["get"](client, web.play("reset", (503, {"Retry-After": "1"})))
             assert web.methods == ["GET"] * 3
             await recipes["pay"](client, web.play("reset", 502), {"amount": 5}, "order-7")
             assert web.methods == ["POST"] * 3
@@ -45,7 +45,7 @@ async def test_the_llm_recipe_does_not_multiply_retries(recipes, web):
     transport = openai.DefaultAsyncHttpxClient(trust_env=False)
     async with openai.AsyncOpenAI(base_url=web.url, api_key="dummy", http_client=transport) as client:
         with instant():
-            web.play((429, {"retry-after-ms": "20000"}), 503, (200, {}, answer))
+            web.play((429, {"retry-after-ms": "20000"}), (503, {"Retry-After": "1"}), (200, {}, answer))
             assert await recipes["ask"](client, "model", "why?") == "42"
             web.play(*[429] * 20)
             with pytest.raises(openai.RateLimitError):

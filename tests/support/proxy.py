@@ -7,6 +7,9 @@ from contextlib import suppress
 class Proxy:
     """`async with Proxy(port) as proxy:` listens on `proxy.port`. New connections go to `targets` in turn."""
 
+    host = "127.0.0.1"
+    marker = None
+
     def __init__(self, *targets):
         self.targets = list(targets)
         self.loses_replies = False  # A reply cuts its connection instead of arriving.
@@ -25,6 +28,10 @@ class Proxy:
             self.cut()
             await asyncio.wait(self._tasks, timeout=0.1)
 
+    def lose_reply_to(self, marker, stall=None):
+        """Cut the connection at the reply to the next request that has `marker`, or `stall` that reply."""
+        self.marker, self._stall = marker, stall
+
     def cut(self):
         for writer in self._writers:
             writer.transport.abort()
@@ -39,19 +46,25 @@ class Proxy:
                 back_reader, back_writer = await asyncio.open_connection("127.0.0.1", port)
                 writers.append(back_writer)
                 self._writers.update(writers)
+                marked = []
                 await asyncio.gather(
-                    self._pipe(reader, back_writer, False), self._pipe(back_reader, writer, True)
+                    self._pipe(reader, back_writer, False, marked),
+                    self._pipe(back_reader, writer, True, marked),
                 )
         finally:
             writer.transport.abort()
             self._writers.difference_update(writers)
             self._tasks.discard(task)
 
-    async def _pipe(self, reader, writer, replies):
+    async def _pipe(self, reader, writer, replies, marked):
         with suppress(OSError):
             while (data := await reader.read(65536)) and not writer.is_closing():
-                if replies and self.loses_replies:
+                if not replies and self.marker and self.marker in data:
+                    self.marker, marked[:] = None, [self._stall]
+                if replies and (self.loses_replies or marked == [None]):
                     break
+                if replies and marked:
+                    await asyncio.sleep(marked.pop())
                 if not replies and self.held is not None:
                     self.held.append(data)
                 else:

@@ -56,7 +56,10 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.answer(*step if isinstance(step, tuple) else (step,))
 
-    do_CONNECT = do_GET = do_PATCH = do_POST = do_PUT = serve
+    def __getattr__(self, name):
+        if not name.startswith("do_"):
+            raise AttributeError(name)
+        return self.serve
 
     def answer(self, status, headers=(), body=b"{}"):
         self.send_response_only(status)

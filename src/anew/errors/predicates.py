@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from anew.errors.reading import Reading
+from anew.errors.reading import Doubt, Reading
 from anew.errors.retryable import COORDINATION_MARK, DETAILS_KEY, RETRYABLE_CODES
 from anew.errors.sources import SOURCES, read_own, source_of
 
@@ -48,16 +48,16 @@ def is_retryable(error: Any) -> bool:
 def is_transient(error: Any) -> bool:
     """Whether the same call may well succeed later: a connection error, a timeout, a 503, a deadlock.
 
-    It also accepts what `is_retryable` does, except FAILED_PRECONDITION. It says no where the error shows
-    a POST or PATCH without an `Idempotency-Key` that may have run.
+    It also accepts what `is_retryable` does, except FAILED_PRECONDITION. It says yes only where the
+    error shows that the step had no effect or is safe to repeat, unless the policy has `idempotent=True`.
 
     An exception group is transient when all of its leaves are.
     """
     question = _question.get()
     reading = question.reading if question is not None and question.error is error else read_own(error)
-    if not (reading.transient and reading.unsafe):
+    if reading.doubt is None or not reading.transient:
         return reading.transient
-    return question is not None and question.allows_unsafe()
+    return question is not None and question.allows(reading.doubt)
 
 
 def has_retry_hint(error: object) -> bool:
@@ -71,14 +71,14 @@ def has_retry_hint(error: object) -> bool:
 class Question:
     """A policy's question to its `on` predicate, which `is_transient` can see however it is wrapped.
 
-    So `is_transient` need not read the error again, and the policy learns why it said no.
+    So `is_transient` need not read the error again, knows of `idempotent=True`, and can say why it refuses.
     """
 
-    __slots__ = ("error", "reading", "was_unsafe")
+    __slots__ = ("_idempotent", "doubt", "error", "reading")
 
-    def __init__(self, error: BaseException, reading: Reading) -> None:
-        self.error, self.reading = error, reading
-        self.was_unsafe = False
+    def __init__(self, error: BaseException, reading: Reading, idempotent: bool) -> None:
+        self.error, self.reading, self._idempotent = error, reading, idempotent
+        self.doubt: Doubt | None = None  # Why `is_transient` has said no to a passing fault.
 
     def put_to(self, predicate: Callable[[Any], bool]) -> bool:
         token = _question.set(self)
@@ -87,9 +87,10 @@ class Question:
         finally:
             _question.reset(token)
 
-    def allows_unsafe(self) -> bool:
-        self.was_unsafe = True
-        return False
+    def allows(self, doubt: Doubt) -> bool:
+        if not self._idempotent:
+            self.doubt = doubt
+        return self._idempotent
 
 
 _question: ContextVar[Question | None] = ContextVar("anew.question", default=None)

@@ -1,6 +1,17 @@
 """The one record into which an error is read."""
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+
+class Doubt(Enum):
+    """Why a repeat might do something twice."""
+
+    REQUEST = auto()  # An HTTP request may have run, and has neither an idempotent method nor a key.
+    COMMIT = auto()  # The failure came in or after a COMMIT.
+    STATEMENT = auto()  # A Redis command or an SQL statement may have run, and not been rolled back.
+    UNSEEN = auto()  # Nothing shows what was under way.
 
 
 @dataclass(slots=True)  # Not frozen, which would triple the cost of making one. Nothing changes it.
@@ -9,7 +20,9 @@ class Reading:
     transient: bool = False  # The same call may well succeed later.
     code: str | None = None  # From a fixed vocabulary, so that it never holds a secret.
     retryable: bool = False  # By TensorFlow Federated's rules, less coordination errors.
-    unsafe: bool = False  # It shows a request that may have run, and must not be repeated.
+    doubt: Doubt | None = None  # None if the step had no effect, or is safe to repeat.
+    status: int | None = None  # That of an HTTP response.
+    request: Any = None  # The HTTP request that failed, as its client's own object.
 
     # Its hints. These are also taken from its explicit causes, and from the members of a group.
     timed_out: bool = False

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from anew.errors.reading import NOTHING
+from anew.errors.reading import NOTHING, Doubt
 from anew.retry.failure import Failure
 from anew.retry.gates.gate import Outcome, RunKey
 from anew.retry.gates.identity import Identity
@@ -26,6 +26,7 @@ class RunState:
     heard: Outcome | None = None  # What the gates have heard since the latest attempt began.
     failed_with: type[BaseException]
     reading = NOTHING  # Of the latest error.
+    doubt: Doubt | None = None  # Why the latest error, though it may pass, was not safe to retry.
     earlier: tuple[str, ...] = ()  # Labels of errors, for the note. They keep no error's frames alive.
     captures: Captures | None = None  # A block shows its variables only once it has failed.
     give_ups: GiveUps | None = None  # Those of the layers inside.
@@ -78,8 +79,10 @@ class RunState:
             return failure.bar
         if failure.sent_once or (has_history and effects.is_attached(failure.error, self.started)):
             return Reason.SEND_ONCE
+        # A thread that a timeout has left behind may yet move a file that it has not touched so far.
+        moved_only = not (self.reading.timed_out and self.reading.doubt is Doubt.UNSEEN)
         if function is not None:
-            spent = inputs.of_call(function, self.args, self.kwargs)
+            spent = inputs.of_call(function, self.args, self.kwargs, moved_only=moved_only)
         else:
-            spent = inputs.of_block(failure.captures)
+            spent = inputs.of_block(failure.captures, moved_only=moved_only)
         return Reason.SPENT_INPUT if spent else None

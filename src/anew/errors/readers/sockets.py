@@ -4,8 +4,8 @@ import errno
 import re
 import socket
 import ssl
-from collections.abc import Iterator
 
+from anew.errors.readers.trail import beneath
 from anew.errors.reading import Reading
 
 NEVER_CONNECTED = frozenset({"ECONNREFUSED", "EAI_AGAIN"})
@@ -34,18 +34,8 @@ def read_broken_connection(error: BaseException) -> Reading:
     return Reading(code not in _LASTING, code)
 
 
-def _beneath(error: BaseException) -> Iterator[BaseException]:
-    """`error` and what it wraps, in order. Contexts count, as few libraries make every cause explicit."""
-    for _ in range(10):  # A chain can be circular.
-        yield error
-        if (inner := error.__cause__ or error.__context__) is None:
-            return
-        # anyio has a group with an error for each of the host's addresses.
-        error = inner.exceptions[0] if isinstance(inner, BaseExceptionGroup) else inner
-
-
 def _first_code(error: BaseException) -> str | None:
-    for other in _beneath(error):
+    for other in beneath(error):
         if isinstance(other, OSError) and (code := _code(other)):
             return code
     return None

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from anew.errors.chain import related
+from anew.errors.reading import Doubt
 from anew.retry.gates.identity import Identity
 from anew.retry.reporting.events import Reason
 from anew.retry.timing import clock
@@ -16,7 +17,7 @@ _HELD_BACK = (Reason.REFUSED, Reason.BUDGET, Reason.BREAKER, Reason.CONNECTION, 
 
 _ATTRIBUTE = "_anew_give_up"
 _PREFIX = "anew: "
-_WHY = {
+_WHY: dict[Reason | Doubt, str] = {
     Reason.ATTEMPTS: "no attempts were left",
     Reason.SCHEDULE: "the wait generator ended",
     Reason.DEADLINE: "the next wait would have passed the deadline",
@@ -27,7 +28,6 @@ _WHY = {
         "it may have sent an RPC that is never sent twice (a method mapped to None, or a once-only call "
         "without a key of yours); retry the steps around that RPC, or pass idempotent=True if that is safe"
     ),
-    Reason.UNSAFE_REQUEST: "a POST or PATCH may have run; it is sent again only with an Idempotency-Key",
     Reason.LAYERS: "its retries ran out in an earlier attempt of an outer layer, so it gets one try",
     Reason.BUDGET: "so many calls are failing that the retry budget held this one back",
     Reason.BREAKER: "the breaker is open",
@@ -42,6 +42,19 @@ _WHY = {
         "or the call had wrong arguments or gave the wrong kind of result"
     ),
     Reason.CANCELLED: "the task was cancelled",
+    Doubt.REQUEST: (
+        "a POST or a like request may have run; send an Idempotency-Key, or pass idempotent=True if a repeat "
+        "is safe"
+    ),
+    Doubt.COMMIT: (
+        "it failed in or after a COMMIT, which may have gone through; check before you run it again, "
+        "or pass idempotent=True if a repeat is safe"
+    ),
+    Doubt.STATEMENT: "a command or a statement may have run; pass idempotent=True if a repeat is safe",
+    Doubt.UNSEEN: (
+        "the error does not show what was under way, and that may have had its effect; "
+        "pass idempotent=True if a repeat is safe"
+    ),
 }
 
 
@@ -93,7 +106,9 @@ def set_note(error: BaseException, text: str) -> None:
         state["__notes__"] = [*others, _PREFIX + text]
 
 
-def explain(operation: str, attempts: int, elapsed: float, reason: Reason, earlier: Sequence[str]) -> str:
+def explain(
+    operation: str, attempts: int, elapsed: float, reason: Reason | Doubt, earlier: Sequence[str]
+) -> str:
     count = f"{attempts} attempt{'' if attempts == 1 else 's'}"
     text = f"gave up on {operation} after {count} in {elapsed:.2f} s: {_WHY[reason]}."
     return f"{text} Earlier errors include: {'; '.join(earlier)}." if earlier else text

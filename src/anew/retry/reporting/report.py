@@ -47,7 +47,8 @@ def gave_up(run: RunState, error: Exception, reason: Reason) -> Awaitable[None] 
         return None
     exhausted = run.give_ups.calls() if run.give_ups else ()
     if attempts and give_up.is_remarkable(reason, attempts):
-        text = give_up.explain(run.name, attempts, run.elapsed(), reason, run.earlier)
+        why = run.doubt if run.doubt and reason is Reason.UNSAFE_REQUEST else reason
+        text = give_up.explain(run.name, attempts, run.elapsed(), why, run.earlier)
         if reason is Reason.DEADLINE and (delay := run.reading.delay) is not None:
             text += f" The server asked for {delay:g} s; to wait that long, set a longer timeout=."
         give_up.set_note(error, f"{text} An inner layer had given up too." if exhausted else text)

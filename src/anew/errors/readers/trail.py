@@ -1,0 +1,68 @@
+"""Where an error has been. Few errors say what was under way, but the frames in their tracebacks do.
+
+These are other libraries' private names. A reader that does not find what it looks for must doubt.
+"""
+
+from collections.abc import Iterator
+from types import FrameType
+
+HTTP = frozenset(
+    {"aiohttp", "anthropic", "http", "httpcore", "httpcore2", "httpx", "httpx2", "openai", "requests"}
+    | {"urllib", "urllib3"}
+)
+SQL = frozenset({"aiosqlite", "asyncpg", "psycopg", "psycopg_pool", "sqlalchemy"})
+TIMERS = frozenset({"anyio", "async_timeout", "asyncio", "concurrent", "trio"})
+_LIBRARIES = HTTP | SQL | TIMERS | {"contextlib", "redis", "socket", "ssl"}
+
+_CONNECTS = frozenset(
+    {"connect", "_connect", "connect_tcp", "create_connection", "open_connection"}
+    | {"_acquire", "create_pool", "getconn", "raw_connection", "wait_for_connection"}  # From a pool.
+)
+
+
+class Trail:
+    """The frames that an error, and the errors that it wraps, have passed through; by top-level package."""
+
+    __slots__ = ("frames", "was_cut")
+
+    def __init__(self, error: BaseException) -> None:
+        self.frames: dict[str, list[FrameType]] = {}  # Each list goes from the outermost frame inwards.
+        self.was_cut = False  # Whether a cancellation lies beneath.
+        for other in beneath(error) if error.__cause__ or error.__context__ else (error,):
+            self.was_cut = self.was_cut or not isinstance(other, Exception)
+            entry = other.__traceback__
+            while entry is not None:
+                self.frames.setdefault(package_of(entry.tb_frame), []).append(entry.tb_frame)
+                entry = entry.tb_next
+
+    def within(self, packages: frozenset[str]) -> list[FrameType]:
+        return [frame for package in self.frames if package in packages for frame in self.frames[package]]
+
+    def outside_libraries(self) -> list[FrameType]:
+        return self.within(frozenset(self.frames) - _LIBRARIES)
+
+    def was_connecting(self) -> bool:
+        return any(frame.f_code.co_name in _CONNECTS for frame in self.within(_LIBRARIES))
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def beneath(error: BaseException) -> Iterator[BaseException]:
+    """`error` and what it wraps, in order."""
+    for _ in range(10):  # A chain can be circular.
+        yield error
+        inner = error.__cause__ or error.__context__
+        if inner is None or not (error.__cause__ or _is_wrapped(inner)):
+            return
+        # anyio has a group with an error for each of the host's addresses.
+        error = inner.exceptions[0] if isinstance(inner, BaseExceptionGroup) else inner
+
+
+def _is_wrapped(context: BaseException) -> bool:
+    """Few libraries make every cause explicit. But an error that the user's code caught is another matter."""
+    caught = context.__traceback__
+    return not isinstance(context, Exception) or (
+        caught is not None and package_of(caught.tb_frame) in _LIBRARIES
+    )

@@ -149,7 +149,7 @@ class Cluster:
             effects[order] not in expected[ending] or responses[order] > 1
             for order, ending, _ in self.results
         )
-        good = not twice and not misled and set(endings) <= allowed
+        good = bool(endings) and not twice and not misled and set(endings) <= allowed
         counts = [
             len(self.results),
             endings["succeeded"],
@@ -172,6 +172,7 @@ async def cuts(cluster):
     while not workers.done():
         await asyncio.sleep(0.1)
         cluster.front.cut()
+    await workers
 
 
 async def duplicates(cluster):
@@ -261,6 +262,9 @@ async def main():
                     await cluster.build(stack, on_redis)
                     await fault(cluster)
                     good &= cluster.judge(name, allowed)
+                    if allowed is ANY:  # Whatever became of those calls, the service must come back.
+                        await cluster.call(0, 0)
+                        good &= cluster.results[-1][1] == "succeeded"
     return not good
 
 

@@ -152,7 +152,7 @@ async def running(interceptor="none", address=None, *, graceful=False):
     command = [sys.executable, "-m", "benchmarks.server", address, interceptor]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
-            await asyncio.to_thread(process.stdout.readline)
+            assert await asyncio.to_thread(process.stdout.readline), "the server did not start"
             yield address
             if graceful:
                 process.terminate()

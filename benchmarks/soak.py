@@ -159,7 +159,7 @@ async def main(minutes="10", control=""):
     await asyncio.gather(server, *(channel.close() for channel in channels), return_exceptions=True)
     for outcome, count in outcomes.most_common():
         print(f"{count:9,} {outcome}")
-    return any(outcome.startswith("FAULT") for outcome in outcomes)
+    return not outcomes["correct"] or any(outcome.startswith("FAULT") for outcome in outcomes)
 
 
 if __name__ == "__main__":

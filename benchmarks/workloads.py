@@ -15,7 +15,7 @@ from benchmarks.services import (
     slow_tail,
     stall,
 )
-from benchmarks.traffic import Goal, Workload, at_once, bursts, steady, workers
+from benchmarks.traffic import Goal, Workload, arriving, at_once, bursts, steady, workers
 
 HANG = {"fails_in": 60}
 WAIT_1_S = {"attempt_timeout": 1}
@@ -262,6 +262,24 @@ def awkward(scale):
     )
 
 
+def neighbours(scale):
+    """Calls to one destination that anew cannot tell apart, some of which will never succeed."""
+    yield Workload(
+        "5 jobs a second are polled by error; 90% never finish; the rest, which need 3 polls",
+        steady(5, 1200 * scale),
+        lambda: all_of(dead_host(0.9, takes=0), failing(lambda job, attempt, elapsed: attempt < 3)),
+        counts=lambda job: not goes_to_dead_host(job.number, 0.9),
+    )
+    yield Workload(
+        "10 calls hang for good, with attempts=None; 20 later ones, which time out once",
+        arriving(lambda: [0] * 10 + [120] * 20),
+        lambda: failing(lambda job, attempt, elapsed: job < 10 or attempt == 1, TimeoutError, fails_in=5),
+        Goal(p99=36),
+        {"attempts": None, "timeout": 600},
+        counts=lambda job: job.number >= 10,
+    )
+
+
 def hedging(scale):
     traffic, options = steady(round(1000 * scale), 10), {"hedge_after": 0.02}
     yield Workload(
@@ -274,6 +292,7 @@ TABLES = {
     "Ordinary failures": ordinary,
     "Timeouts and throttling": overload,
     "Where rationing could do harm": awkward,
+    "Beside calls that never succeed": neighbours,
     "Hedging after 20 ms": hedging,
 }
 

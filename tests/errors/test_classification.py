@@ -23,6 +23,7 @@ PREDICATES = [
 
 def test_the_code_getters_agree_and_give_new_sets():
     anew.get_grpc_retryable_error_codes().clear()
+    anew.get_absl_status_retryable_error_codes().clear()
     assert anew.get_grpc_retryable_error_codes() == {StatusCode.UNAVAILABLE, StatusCode.FAILED_PRECONDITION}
     assert anew.get_absl_status_retryable_error_codes() == {14, 9}
 
@@ -85,7 +86,7 @@ def test_a_status_is_frozen_and_keeps_its_own_payloads():
     payloads = {"a": b"1"}
     status = Status(14, "m", payloads)
     payloads.clear()
-    assert status.payloads == {"a": b"1"} and status in {status}
+    assert status.payloads == {"a": b"1"} and Status(14, "m", {"a": b"1"}) in {status}
     with pytest.raises(AttributeError):
         status.code = StatusCode.OK
     with pytest.raises(ValueError, match="not an error"):

@@ -198,7 +198,7 @@ async def test_not_applied_frees_the_key_for_one_of_those_who_wait(shop):
         (asyncio.CancelledError("secret"), UNKNOWN),
         (RetryableError("secret", retry_after=1), ("UNAVAILABLE", "done", "-1")),
         (
-            ExceptionGroup("a sibling may have had an effect", [NotAppliedError()]),
+            ExceptionGroup("a sibling may have had an effect", [NotAppliedError("secret")]),
             ("UNAVAILABLE", "done", "-1"),
         ),
     ],
@@ -415,5 +415,7 @@ async def test_a_mistake_that_only_a_call_can_show_fails_that_call(own_shop):
 
 async def test_a_status_with_payloads_is_replayed_whole(shop):
     status = Status("FAILED_PRECONDITION", "declined", {"type.example/Why": b"\x00\xff"})
-    for stub in [await shop.bare(raising(StatusError(status), [])) for _ in range(2)]:
+    runs = []
+    for stub in [await shop.bare(raising(StatusError(status), runs)) for _ in range(2)]:
         assert status_of(await failure(stub.Get(Note(), metadata=key("a")))) == status
+    assert len(runs) == 1

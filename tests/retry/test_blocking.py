@@ -64,7 +64,7 @@ def test_layers_spent_input_and_the_breaker_apply():
     dead = failing(999)
     with instant(), pytest.raises(RetryableError):
         QUICK.blocking(QUICK.blocking(QUICK.blocking(dead)))()
-    assert len(dead.calls) == 13
+    assert len(dead.calls) == 29
     with pytest.raises(RetryableError):
         QUICK.blocking(failing(1))({"rows": iter([1])})
     guarded = QUICK.replace(breaker=Breaker(2)).blocking(failing(999))
@@ -79,7 +79,14 @@ def test_threads_queue_for_one_budget_and_all_finish():
         assert set(pool.map(retried, [failing(1, TimeoutError) for _ in range(80)])) == {2}
 
 
-def test_an_interrupt_is_not_retried_and_frees_the_probe():
+def test_an_interrupt_is_not_retried():
+    interrupted = failing(1, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        QUICK.replace(on=BaseException).blocking(interrupted)()
+    assert len(interrupted.calls) == 1
+
+
+def test_an_interrupt_frees_the_probe():
     policy = retrying(on=BaseException, attempts=1, breaker=Breaker(1, cooldown=0))
     for error in (RetryableError, KeyboardInterrupt):
         with pytest.raises(error):

@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 
 import anyio
 import grpc
@@ -68,6 +69,7 @@ async def test_a_probe_without_an_answer_makes_way_for_another(form, ending):
 
     with pytest.raises((TimeoutError, KeyError)):
         await asyncio.wait_for(form(policy, probe), 1)
+    assert policy._options.breaker.state == "half_open"
     assert await policy.call(Flaky(0)) == "ok"
 
 
@@ -229,7 +231,7 @@ async def test_a_probe_that_has_ended_is_forgotten():
     for body in (Flaky(), Flaky(), Flaky(takes=9)):
         with pytest.raises((RetryableError, TimeoutError)):
             await asyncio.wait_for(policy.call(body), 1)
-        assert not breaker._probes
+        assert not breaker._circuits[None].probes
         await asyncio.sleep(5)
 
 
@@ -244,3 +246,16 @@ async def test_a_cancelled_probe_does_not_shorten_the_cooldown_that_another_bega
     await asyncio.wait([hung])
     with pytest.raises(BreakerOpenError):
         await policy.call(Flaky(0))
+
+
+@on_asyncio
+async def test_the_error_says_when_the_next_probe_is_due():
+    policy = retrying(attempts=1, breaker=Breaker(failures=1, cooldown=5))
+    with pytest.raises(RetryableError):
+        await policy.call(Flaky())
+    await asyncio.sleep(2)
+    with pytest.raises(BreakerOpenError) as caught:
+        await policy.call(Flaky(0))
+    assert caught.value.retry_after == pickle.loads(pickle.dumps(caught.value)).retry_after == 3
+    await asyncio.sleep(caught.value.retry_after)
+    assert await policy.call(Flaky(0)) == "ok"

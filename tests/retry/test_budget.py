@@ -28,6 +28,7 @@ class Signal(threading.Event):
 
 
 class Call:
+    place = address = origin = type(None)
     name, runtime = "work", SimpleNamespace(signal=Signal)
 
     def __init__(self, attempts=1):
@@ -124,11 +125,51 @@ def test_only_calls_whose_retries_ran_out_are_proof(scene, outcome, attempts, ve
 def test_an_answer_lifts_the_limit_and_the_proof_starts_again(scene, answer):
     scene.end(Outcome.EXHAUSTED, times=16)
     _, sitting = scene.fail(FAILURE), scene.fail(FAILURE)
-    scene.end(answer)
+    scene.end(answer, times=60)
     scene.end(Outcome.EXHAUSTED, times=15)
     assert admitted([scene.fail(FAILURE), scene.fail(FAILURE), scene.fail(FAILURE, sitting)]) == 3
     scene.end(Outcome.EXHAUSTED)
     assert [scene.fail(FAILURE).verdict for _ in range(2)] == [YES, SKIP]
+
+
+@pytest.mark.parametrize(
+    ("ended", "attempts", "proof"), [(1, 1, 28), (10, 1, 136), (1, 3, 114), (999, 1, 400)]
+)
+def test_streaks_that_an_answer_has_ended_raise_the_proof(scene, ended, attempts, proof):
+    scene.end(Outcome.EXHAUSTED, times=ended)
+    scene.end(call=Call(attempts))
+    scene.end(Outcome.EXHAUSTED, times=proof - 1)
+    assert admitted([scene.fail(FAILURE), scene.fail(FAILURE)]) == 2
+    scene.end(Outcome.EXHAUSTED)
+    assert [scene.fail(FAILURE).verdict for _ in range(2)] == [YES, SKIP]
+
+
+def test_nobody_sits_out_turns_for_more_than_thirty_seconds(scene):
+    scene.end(Outcome.EXHAUSTED, times=16)
+    scene.fail(FAILURE)
+    sitting, turns = Call(2), []
+    for _ in range(8):
+        turns.append(scene.fail(FAILURE, sitting).verdict)
+        scene.wait(5)
+        scene.end(Outcome.EXHAUSTED)
+    assert turns == [SKIP] * 6 + [YES, SKIP]
+
+
+def test_nobody_queues_for_more_than_thirty_seconds_while_nothing_is_answered(scene):
+    _, _, held = scene.queue(20, took=99, schedule=inf)
+    scene.wait(29.9)
+    assert verdicts(held) == {LATER}
+    scene.wait(0.2)
+    assert verdicts(held) == {YES}
+
+
+@pytest.mark.parametrize(("exhausted", "verdict"), [(7, YES), (8, Admission.LAST)])
+def test_where_retries_have_been_in_vain_a_call_ends_with_its_schedule(scene, exhausted, verdict):
+    first, _, held = scene.queue(5, took=9)
+    for call in first[:exhausted]:
+        scene.end(Outcome.EXHAUSTED, call)
+    scene.wait(2.01)
+    assert verdicts(held) == {verdict}
 
 
 @pytest.mark.parametrize(("seconds", "verdict"), [(9.9, SKIP), (10.1, YES)])
@@ -217,11 +258,13 @@ def test_a_retry_that_outlasts_the_failures_counts_as_answered_once(scene):
     assert admitted(held) == 1
 
 
-def test_a_call_that_fails_again_keeps_its_place(scene):
-    _, probe, held = scene.queue(5)
-    scene.fail(call=probe)
-    scene.wait(0.025)
-    assert probe.verdict is YES and verdicts(held) == {LATER}
+def test_a_call_that_fails_again_keeps_its_place_three_times(scene):
+    _, probe, held = scene.queue(5, schedule=inf)
+    for turn in range(4):
+        assert probe.verdict is YES and verdicts(held) == {LATER}
+        scene.fail(call=probe, schedule=inf)
+        scene.wait(0.021 * 2**turn)
+    assert (probe.verdict, held[0].verdict) == (LATER, YES)
 
 
 @pytest.mark.parametrize(("answered", "deadline", "until"), [(False, inf, 2), (True, inf, 5), (True, 4, 3.5)])
@@ -316,7 +359,7 @@ def test_it_warns_once_when_it_begins_to_limit_and_once_after_a_calm(scene, capl
         scene.end(Outcome.EXHAUSTED, times=16)
         scene.fail(FAILURE), scene.fail(FAILURE)
         scene.wait(9.9)
-        scene.end()
+        scene.end(times=60)
     assert caplog.messages == ["work: the budget is limiting retries, since retrying has been futile"]
     assert scene.budget.listening
     scene.wait(0.2)

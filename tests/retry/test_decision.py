@@ -15,6 +15,7 @@ RETRIED = dict(
     attempts_left=1,
     scheduled=2.0,
     time_left=inf,
+    longest_hint=60,
 )
 
 # In order of precedence: each change alone gives its reason, and so it does beside all the later ones.

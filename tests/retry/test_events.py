@@ -90,5 +90,6 @@ async def test_asdict_gives_plain_data_whatever_the_error_and_the_arguments():
         "elapsed": 0,
         "reason": "backoff",
         "error_label": "Uncopyable",
+        "origin": None,
     }
     assert (events[0].args, events[0].kwargs) == ((lock,), {"key": lock})

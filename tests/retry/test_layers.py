@@ -7,7 +7,7 @@ import pytest
 from anew import Budget, RetryableError, retrying
 from tests.support.flaky import Flaky, note
 from tests.support.forms import FORMS
-from tests.support.virtual import on_asyncio, on_both
+from tests.support.virtual import now, on_asyncio, on_both
 
 
 @FORMS
@@ -23,7 +23,7 @@ async def test_three_layers_add(form, options):
     for rounds in (1, 2):
         with pytest.raises(RetryableError):
             await policy.call(top)
-        assert (flaky.calls, len(outer)) == (13 * rounds, 5 * rounds)
+        assert (flaky.calls, len(outer)) == (29 * rounds, 5 * rounds)
 
 
 @on_both
@@ -38,10 +38,10 @@ async def test_stacked_decorators_add():
 
     with pytest.raises(RetryableError):
         await fetch()
-    assert flaky.calls == 13
+    assert flaky.calls == 28  # They share one budget, which finds the last retry futile.
 
 
-@pytest.mark.parametrize(("how", "calls"), [("task", 9), ("group", 9), ("translated", 9), ("hidden", 25)])
+@pytest.mark.parametrize(("how", "calls"), [("task", 13), ("group", 13), ("translated", 13), ("hidden", 25)])
 @on_asyncio
 async def test_layers_add_however_the_error_travels(how, calls):
     flaky = Flaky()
@@ -127,7 +127,7 @@ async def test_the_limit_lasts_for_four_outer_attempts():
 
     with pytest.raises(RetryableError):
         await supervisor()
-    assert tries == [5, 1, 1, 1, 1, 5, 1, 1, 1, 1, 5, 1]
+    assert tries == [5, 2, 2, 2, 2, 5, 2, 2, 2, 2, 5, 2]
 
 
 async def poll_as_block(ready, vm):
@@ -159,7 +159,7 @@ WAYS_TO_PASS = {
 
 
 @pytest.mark.parametrize("way", WAYS_TO_PASS)
-@pytest.mark.parametrize(("names", "calls"), [("abcde", 25), ("aaaaa", 9), ("ababa", 13)])
+@pytest.mark.parametrize(("names", "calls"), [("abcde", 25), ("aaaaa", 13), ("ababa", 16)])
 @on_both
 async def test_other_arguments_are_another_operation_and_equal_ones_are_not(way, names, calls):
     flaky, names = Flaky(), list(names)
@@ -180,7 +180,7 @@ async def test_a_counter_in_a_closure_does_not_make_another_operation():
 
     with pytest.raises(RetryableError):
         await retrying().call(lambda: inner())
-    assert calls == 9
+    assert calls == 13
 
 
 @on_both
@@ -210,7 +210,7 @@ async def test_a_success_with_other_arguments_does_not_lift_the_limit():
 
     with pytest.raises(RetryableError) as caught:
         await both()
-    assert dead.calls == 9 and "An inner layer had given up too" in note(caught.value)
+    assert dead.calls == 13 and "An inner layer had given up too" in note(caught.value)
 
 
 @pytest.mark.parametrize(("outer", "inner"), [({"budget": None}, {}), ({}, {"budget": None})])
@@ -238,7 +238,7 @@ async def test_a_give_up_does_not_outlive_the_outer_call():
 
     await asyncio.gather(outer(), return_exceptions=True)
     await asyncio.gather(*tasks, return_exceptions=True)
-    assert flaky.calls == 5 + 1 + 5 + 5
+    assert flaky.calls == 5 + 2 + 5 + 5
 
 
 @on_asyncio
@@ -247,13 +247,13 @@ async def test_an_outer_layer_remembers_a_hundred_give_ups():
 
     @retrying(attempts=2)
     async def batch():
-        inner = retrying(attempts=2)
+        inner = retrying(attempts=3)
         calls = (inner.replace(budget=Budget()).call(flaky, n) for n in range(101))
         raise ExceptionGroup("", await asyncio.gather(*calls, return_exceptions=True))
 
     with pytest.raises(ExceptionGroup):
         await batch()
-    assert flaky.calls == 202 + 100 + 2
+    assert flaky.calls == 303 + 200 + 3
 
 
 @on_asyncio
@@ -266,3 +266,24 @@ async def test_a_call_that_had_no_time_to_retry_has_not_used_its_retries():
         return await retrying().call(flaky)
 
     assert await job() == "ok"
+
+
+@pytest.mark.parametrize("options", [{}, {"attempts": 3}, {"attempts": None, "timeout": 60, "wait": 1}])
+@on_both
+async def test_a_service_that_is_started_again_is_waited_for(options):
+    starts = []
+
+    @retrying(**options)
+    async def wait_for_port():
+        if (
+            len(starts) < 2 or now() < starts[-1] + 0.2
+        ):  # The first start crashes, and the next takes a moment.
+            raise RetryableError
+
+    @retrying
+    async def start():
+        starts.append(now())
+        await wait_for_port()
+
+    await start()
+    assert len(starts) == 2 and now() - starts[1] < 15

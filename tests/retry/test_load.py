@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from anew import RetryableError, retrying
+from anew.retry.state import RunState
+from benchmarks.mixed import World, is_no_worse
 from benchmarks.traffic import simulate
 from benchmarks.workloads import by_name
 from tests.support.flaky import Flaky, note
@@ -14,7 +16,7 @@ SMALL = by_name(0.05)
 
 # A bucket of ten, or a proof of sixteen calls, is no longer small beside a twentieth of these.
 LARGER = by_name(0.2)
-NEED_MORE = ("60 s outage at", "20 s at 500", "Every attempt", "swamp", "Timeouts for 3")
+NEED_MORE = ("60 s outage at", "20 s at 500", "Every attempt", "swamp", "Timeouts for 3", "host that hangs")
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +30,18 @@ def test_the_default_budget_meets_its_goal(name):
     ours, goal = simulate(workload), workload.goal
     plain = simulate(workload, budget=None)
     assert goal.is_met(ours, plain), f"{ours}, beside {plain}"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_sick_destinations_cost_the_healthy_ones_nothing(seed):
+    plain, ours = (world := World(seed)).compare()
+    assert plain.jobs and is_no_worse(plain, ours), f"{world}: {ours}, beside {plain}"
+
+
+def test_those_workloads_do_suffer_under_one_shared_budget(monkeypatch):
+    monkeypatch.setattr(RunState, "place", lambda run: None)
+    monkeypatch.setattr(RunState, "address", lambda run: None)
+    assert not all(is_no_worse(*World(seed).compare()) for seed in range(12))
 
 
 def untidy(function):

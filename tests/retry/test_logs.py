@@ -37,6 +37,7 @@ async def test_a_record_has_the_events_fields_and_the_errors_code(caplog):
     assert {name: value for name, value in vars(caplog.records[1]).items() if name.startswith("anew_")} == {
         "anew_kind": "retry",
         "anew_operation": "tests.support.flaky.Flaky",
+        "anew_origin": None,
         "anew_attempt": 2,
         "anew_error": "AioRpcError(UNAVAILABLE)",
         "anew_wait": 0.2,
@@ -124,7 +125,7 @@ async def test_a_log_handler_that_raises_changes_no_outcome(monkeypatch):
     assert await retrying(hooks=lambda event: 1 / 0).call(Flaky(2)) == "ok"
     with pytest.raises(RetryableError):
         await retrying(breaker=Breaker(2)).call(Flaky())
-    assert any("has opened" in record.msg for record in seen)
+    assert any("has opened" in record.getMessage() for record in seen)
 
 
 @pytest.mark.parametrize("error", [RetryableError(SECRET), rpc_error(details=SECRET)])

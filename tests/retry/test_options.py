@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import itertools
 import math
 from datetime import timedelta
@@ -302,3 +303,71 @@ async def test_the_note_names_a_hint_that_was_too_long():
     with pytest.raises(StatusError) as caught:
         await retrying().call(Flaky(1, retry_info(120)))
     assert "asked for 120 s" in note(caught.value)
+
+
+def unprimed_waits():
+    for wait in (1, 10, 60, 300):  # noqa: UP028
+        yield wait
+
+
+def primed_waits():
+    yield
+    for wait in (1, 10, 60, 300):  # noqa: UP028
+        yield wait
+
+
+@pytest.mark.parametrize(
+    ("options", "waits"),
+    [
+        ({"wait": primed_waits}, [1, 10, 60, 300]),
+        ({"wait": unprimed_waits}, [1, 10, 60, 300]),
+        ({"wait": [1, 10, 60]}, [1, 10, 60, 60]),
+        ({"wait": (timedelta(minutes=1), 0), "attempts": 3}, [60, 0]),
+        ({"wait": [1, 10, 60], "max_wait": 20}, [1, 10, 20, 20]),
+        ({"wait": partial(backoff.expo, factor=2)}, [2, 4, 5, 5]),
+    ],
+)
+@on_both
+async def test_the_default_cap_is_only_for_schedules_that_grow_without_end(options, waits):
+    with pytest.raises(RetryableError):
+        await retrying(jitter=None, **options).call(flaky := Flaky())
+    assert flaky.waits == waits
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [
+        ({}, 1),
+        ({"max_wait": 90}, 1),
+        ({"attempts": None}, 2),
+        ({"max_wait": 120}, 2),
+        ({"wait": [1, 300]}, 2),
+    ],
+)
+@on_both
+async def test_a_patient_policy_waits_out_a_long_hint(options, calls):
+    flaky = Flaky(1, lambda: RetryableError(retry_after=120))
+    with contextlib.suppress(RetryableError):
+        await retrying(jitter=None, **options).call(flaky)
+    assert flaky.waits == [120] * (calls - 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"wait": []},
+        {"wait": [1, -1]},
+        {"wait": [1, "2"]},
+        {"per": "host"},
+        {"name": ""},
+        {"name": "a\nb"},
+        {"name": 1},
+        {"on": 200},
+        {"on": 600},
+        {"on": 42},
+    ],
+    ids=str,
+)
+def test_a_bad_list_name_or_status_is_refused_by_its_name(options):
+    with pytest.raises((TypeError, ValueError), match=f"^{next(iter(options))}"):
+        retrying(**options)

@@ -222,6 +222,7 @@ async def test_a_call_that_waits_to_retry_can_be_ended(serve, via, shape, how):
     call.cancel() if how == "cancel" else await channel.close()
     with pytest.raises(asyncio.CancelledError):
         await finish(call)
+    await asyncio.sleep(0.26)  # Past the wait.
     assert server.calls == 1
 
 
@@ -304,7 +305,7 @@ async def test_decorators_and_channels_add(serve, via):
     stub = server.stub(via, None)
     with instant(), pytest.raises(AioRpcError):
         await retrying().call(lambda: retrying().call(stub.Get, Note()))
-    assert server.calls == 13
+    assert server.calls == 29
 
 
 async def test_each_method_of_each_channel_has_its_own_budget(serve):

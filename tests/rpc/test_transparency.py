@@ -68,7 +68,8 @@ async def test_a_call_starts_at_once_and_cancelling_reaches_the_server(serve, vi
         assert (call if how == "call" else task).cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
-    call.cancel()
+    if via == "bare":  # grpcio may leave the RPC running when its reader is cancelled.
+        call.cancel()
     await eventually(lambda: hanging.left)
     assert call.cancelled() and await call.code() is StatusCode.CANCELLED and hanging.entered == 1
 

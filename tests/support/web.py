@@ -12,10 +12,11 @@ import pytest
 class Web(ThreadingHTTPServer):
     """A step is a status, `(status, headers)`, `(status, headers, body)` or the name of a `_Handler` fault.
 
-    Once the script has ended, every request gets a 200.
+    Once the script has ended, `answer(handler)` gives each step.
     """
 
     daemon_threads = False
+    request_queue_size = 128
 
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -27,6 +28,9 @@ class Web(ThreadingHTTPServer):
     def server_bind(self):
         self.socket.bind(self.server_address)  # HTTPServer's would also ask the resolver for our name.
         self.server_port = self.socket.getsockname()[1]
+
+    def answer(self, handler):
+        return 200
 
     def play(self, *steps):
         self.script, self.methods = list(steps), []
@@ -50,7 +54,7 @@ class _Handler(BaseHTTPRequestHandler):
     def serve(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.methods.append(self.command)
-        step = self.server.script.pop(0) if self.server.script else 200
+        step = self.server.script.pop(0) if self.server.script else self.server.answer(self)
         if isinstance(step, str):
             getattr(self, step)()
         else:

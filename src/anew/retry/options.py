@@ -1,7 +1,8 @@
 """A policy's options: as users give them, and checked, as a run reads them."""
 
 import enum
-from collections.abc import Callable, Generator, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from math import inf
 from typing import Any, TypedDict
 
@@ -11,7 +12,7 @@ from anew.retry.gates.breaker import Breaker
 from anew.retry.gates.budget import Budget
 from anew.retry.matching import On, Predicate, matcher, plain_predicate
 from anew.retry.reporting.events import Hook
-from anew.retry.schedule import Jitter, WaitGenerator, twenty_percent
+from anew.retry.schedule import Jitter, Wait, WaitGenerator, twenty_percent
 
 
 class Keywords(TypedDict, total=False):
@@ -21,7 +22,7 @@ class Keywords(TypedDict, total=False):
     attempts: int | None
     timeout: Duration | None
     attempt_timeout: Duration | None
-    wait: Duration | WaitGenerator
+    wait: Duration | Sequence[Duration] | WaitGenerator
     max_wait: Duration | None
     jitter: Jitter | None
     budget: Budget | None
@@ -30,6 +31,8 @@ class Keywords(TypedDict, total=False):
     hooks: Hook | Iterable[Hook] | None
     until: Predicate | None
     idempotent: bool
+    per: Callable[..., Hashable] | None
+    name: str | None
 
 
 class Default(enum.Enum):
@@ -56,16 +59,24 @@ def _positive_seconds(name: str, value: object) -> float:
     return result
 
 
-def _wait(name: str, wait: object) -> float | WaitGenerator:
+def _wait(name: str, wait: object) -> Wait:
     if callable(wait):
         return _wait_generator(wait)
     if type(wait) is not float and isinstance(wait, Generator):
         raise TypeError(
             "wait takes the generator function, as in backoff.fibo or partial(backoff.expo, factor=2)"
         )
-    if (first := seconds(name, wait)) == inf:
-        raise ValueError("wait must be finite")
-    return first
+    if isinstance(wait, list | tuple | range):
+        if not wait:
+            raise ValueError("wait is empty; give at least one time")
+        return tuple(_finite_seconds(name, each) for each in wait)
+    return _finite_seconds(name, wait)
+
+
+def _finite_seconds(name: str, value: object) -> float:
+    if (result := seconds(name, value)) == inf:
+        raise ValueError(f"{name} must be finite")
+    return result
 
 
 def _wait_generator(wait: WaitGenerator) -> WaitGenerator:
@@ -78,6 +89,20 @@ def _wait_generator(wait: WaitGenerator) -> WaitGenerator:
     if not isinstance(waits, Generator):
         raise TypeError(f"wait must be a time or a wait generator such as backoff.fibo, not {wait!r}")
     return wait
+
+
+def _per(name: str, per: object) -> object:
+    if not callable(per) or inspect.iscoroutinefunction(per):
+        raise TypeError(f"{name} must be a plain function of the call's arguments, not {per!r}")
+    return per
+
+
+def _name(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be text, not {value!r}")
+    if not (0 < len(text := value.strip()) <= 200 and text.isprintable()):
+        raise ValueError(f"{name} must be one line of 1 to 200 characters, not {value!r:.80}")
+    return text
 
 
 def _hooks(name: str, hooks: Hook | Iterable[Hook]) -> tuple[Hook, ...]:
@@ -94,7 +119,7 @@ class _Table:
     attempts: float = _option(5, count, inf)
     timeout: float = _option(inf, seconds, inf)
     attempt_timeout: float = _option(inf, _positive_seconds, inf)
-    wait: float | WaitGenerator = _option(0.1, _wait)
+    wait: Wait = _option(0.1, _wait)
     max_wait: float | None = _option(None, seconds, None)
     jitter: Jitter | None = _option(
         twenty_percent, _instance(Callable, "a function such as backoff.full_jitter, or None"), None
@@ -105,6 +130,8 @@ class _Table:
     hooks: tuple[Hook, ...] = _option((), _hooks, ())
     until: Predicate | None = _option(None, plain_predicate, None)
     idempotent: bool = _option(False, _instance(bool, "True or False"))
+    per: Callable[..., Hashable] | None = _option(None, _per, None)
+    name: str | None = _option(None, _name, None)
 
 
 _TABLE = {name: row for name, row in vars(_Table).items() if not name.startswith("_")}

@@ -111,22 +111,25 @@ def retrying(function: Any = ..., /, **given: Any) -> Any:
     """Make a `Policy`. Retrying means at least once: a failed attempt may already have had its effect.
 
     Args:
-        on: What to retry: an exception class, a status code, a predicate, or a collection of these.
-            By default `is_retryable`.
+        on: What to retry: an exception class, a gRPC code, an HTTP status, a predicate, or a collection
+            of these. By default `is_retryable`.
         attempts: Including the first; 5 by default. `None` is no limit.
         timeout: For all attempts and waits together. Cancels a running attempt.
         attempt_timeout: For each attempt. One that it cuts off is retried whatever `on` says,
-            except a POST that `is_transient` would not repeat.
-        wait: The first wait of a doubling schedule, 0.1 s by default; or a wait generator of `backoff`.
-        max_wait: Caps the schedule before jitter. By default 5 s, or the first wait if that is longer.
+            unless it shows a POST or a COMMIT, or `is_transient` doubts that a repeat is safe.
+        wait: The first wait of a doubling schedule, 0.1 s by default; a list of waits, whose last repeats;
+            or a wait generator.
+        max_wait: Caps the schedule before jitter. By default a doubling one stops at 5 s.
         jitter: A function of the wait, or `None`. By default ±20%.
-        budget: A `Budget` to share, or `None` for plain retries. By default, whatever is called has its own.
+        budget: A `Budget` to share, or `None` for plain retries. By default, each destination has its own.
         breaker: A `Breaker`, which fails calls at once during an outage.
         hedge_after: When to start another attempt beside a slow one.
         hooks: Sync or async callables, each given every `Event`.
         until: A predicate on the result. The call is repeated until it holds, or raises `NotReadyError`.
-        idempotent: Vouches that the code is safe to run again, even if it has sent a send-once RPC or
-            has a file or an iterator as input.
+        idempotent: Vouches that the code is safe to run again, even if a step may have had its effect or
+            a file has been read.
+        per: A function of the call's arguments. Calls for which it gives equal values share their limits.
+        name: What events, logs and metrics call the operation.
     """
     options = Options(given)
     return Policy(options) if function is ... else decorate(options, function)

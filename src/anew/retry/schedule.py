@@ -1,4 +1,4 @@
-"""One call's waits: the doubling schedule or a wait generator, the server's hints, the cap and the jitter."""
+"""One call's waits: doubling, from a list or from a generator; the server's hints, the cap and the jitter."""
 
 import os
 import random
@@ -13,9 +13,11 @@ from anew.errors.reading import Reading
 
 Waits = Generator[Any, Any, Any]
 WaitGenerator = Callable[[], Waits]
+Wait = float | tuple[float, ...] | WaitGenerator
 Jitter = Callable[[float], float]
 
-_DEFAULT_CAP = 5.0
+_DEFAULT_CAP = 5.0  # For schedules that would otherwise grow without end.
+_LONGEST_HINT = 60.0
 _HINT_SPREAD = 0.1
 
 # Our own generator: workers that all call random.seed(0), or that were forked, must not retry in step.
@@ -31,7 +33,7 @@ def twenty_percent(wait: float) -> float:
 class Schedule:
     __slots__ = ("_cap", "_first", "_floor", "_jitter", "_last", "_max_wait", "_waits", "skipped")
 
-    def __init__(self, first: float | WaitGenerator, max_wait: float | None, jitter: Jitter | None) -> None:
+    def __init__(self, first: Wait, max_wait: float | None, jitter: Jitter | None) -> None:
         self._first = first
         self._cap = self._max_wait = max_wait  # The default cap is known only with the first wait.
         self._jitter = jitter
@@ -39,6 +41,13 @@ class Schedule:
         self._last = 0.0  # The last wait, before jitter.
         self._floor = 0.0  # A server's delay, which later waits grow from.
         self.skipped = 0.0  # The waits that instant() left out, which still count towards deadlines.
+
+    @property
+    def longest_hint(self) -> float:
+        """A minute, or the longest wait that the user has named."""
+        first = self._first
+        own = first if isinstance(first, float) else max(first) if isinstance(first, tuple) else self._last
+        return max(_LONGEST_HINT, own if self._max_wait is None else self._max_wait)
 
     def skip(self, wait: float) -> float:
         """Count `wait` as if it had passed, and give what is left of it."""
@@ -92,12 +101,15 @@ class Schedule:
         self._floor = delay
         return delay if self._jitter is None else delay * (1 + _HINT_SPREAD * _random.random())
 
-    def _generated(self, start: WaitGenerator, cause: object) -> float:
+    def _generated(self, start: tuple[float, ...] | WaitGenerator, cause: object) -> float:
         if self._waits is None:
-            self._waits = start()
-            self._waits.send(None)
-            if self._cap is None and _is_bounded(self._waits):
+            self._waits = _listed(start) if isinstance(start, tuple) else start()
+            # backoff's generators begin with a bare `yield`. One of the user's own may begin with a wait.
+            first = self._waits.send(None)
+            if self._cap is None and not _grows_without_end(self._waits):
                 self._cap = inf
+            if first is not None:
+                return _seconds(first)
         try:
             return _seconds(self._waits.send(cause))
         except OverflowError:  # An uncapped backoff.expo of floats overflows after 1,024 steps.
@@ -111,12 +123,16 @@ def _comes_from(waits: Any, name: str) -> bool:
     return function is not None and getattr(waits, "gi_code", None) is function.__code__
 
 
-def _is_bounded(waits: Any) -> bool:
-    """Whether the user has said how long the waits get, so that the default cap would overrule them."""
-    if _comes_from(waits, "constant") or _comes_from(waits, "runtime"):
-        return True
-    frame = getattr(waits, "gi_frame", None)
-    return frame is not None and frame.f_locals.get("max_value") is not None
+def _grows_without_end(waits: Any) -> bool:
+    is_growing = _comes_from(waits, "expo") or _comes_from(waits, "fibo")
+    return is_growing and waits.gi_frame.f_locals.get("max_value") is None
+
+
+def _listed(waits: tuple[float, ...]) -> Waits:
+    for wait in waits:  # noqa: UP028 - a tuple's iterator has no send()
+        yield wait
+    while True:
+        yield waits[-1]
 
 
 def _seconds(wait: object) -> float:

@@ -1,22 +1,26 @@
 """What is known of one call. Gates and reports read it, and only the `Run` that it is part of changes it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
 from anew.errors.reading import NOTHING, Doubt
 from anew.retry.failure import Failure
+from anew.retry.gates.destination import Address, address_of, origin_among, origin_of, url_of
 from anew.retry.gates.gate import Outcome, RunKey
 from anew.retry.gates.identity import Identity
 from anew.retry.gates.layers import GiveUps
 from anew.retry.plan import Plan
 from anew.retry.reporting.events import Reason
+from anew.retry.reporting.logs import log_callback_error
 from anew.retry.safety import effects, inputs
 from anew.retry.safety.captures import Captures
 from anew.retry.schedule import Schedule
 from anew.retry.scope import current, nearest_deadline
 from anew.retry.timing import clock
 from anew.retry.timing.runtime import ASYNCIO, THREAD, TRIO, Runtime, Start
+
+_UNKNOWN = object()
 
 
 class RunState:
@@ -30,6 +34,7 @@ class RunState:
     earlier: tuple[str, ...] = ()  # Labels of errors, for the note. They keep no error's frames alive.
     captures: Captures | None = None  # A block shows its variables only once it has failed.
     give_ups: GiveUps | None = None  # Those of the layers inside.
+    _place: Hashable = _UNKNOWN
 
     def __init__(
         self,
@@ -47,7 +52,7 @@ class RunState:
 
     @property
     def name(self) -> str:
-        return self.plan.operation.name
+        return self.plan.name
 
     @property
     def runtime(self) -> Runtime:
@@ -71,6 +76,27 @@ class RunState:
             return Identity(operation, (self.captures and self.captures.constants) or None)
         keywords = [part for name in sorted(self.kwargs) for part in (name, self.kwargs[name])]
         return Identity(operation, [function, *self.args, *keywords])
+
+    def place(self) -> Hashable:
+        if self._place is _UNKNOWN:
+            try:
+                self._place = self.plan.place_of(self.args, self.kwargs)
+            except Exception as error:
+                log_callback_error(self.name, "the `per` function", error)
+                self._place = object()  # Like no other call's, so this one gets plain retries.
+        return self._place
+
+    def address(self) -> Address | None:
+        request = self.reading.request
+        return address_of(request) if request is not None and self.plan.infers_destinations else None
+
+    def circuit(self) -> Hashable:
+        return None if self.plan.options.per is None else self.place()
+
+    def origin(self) -> str | None:
+        if self.reading.request is not None:
+            return origin_of(url_of(self.reading.request))
+        return origin_among((*self.args, *self.kwargs.values()))
 
     def bar(self, failure: Failure, has_history: bool) -> Reason | None:
         """Why the attempt must not be repeated, whatever its error."""

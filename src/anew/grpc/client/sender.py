@@ -14,6 +14,7 @@ from anew.grpc.client.messages import Freezer
 from anew.grpc.client.routes import Route
 from anew.grpc.client.throttle import Throttle
 from anew.grpc.once.protocol import PREVIOUS_ATTEMPTS
+from anew.retry.options import Options
 from anew.retry.plan import Plan
 from anew.retry.scope import current, enclosing, lasting_deadline, nearest_deadline
 from anew.retry.timing import clock
@@ -76,7 +77,7 @@ class Sender:
         if scope is not None and not route.is_named:
             options = next((outer.options for outer in enclosing(scope) if outer.options), None)
             if options is not None:
-                self.plan = Plan(options, plan.operation)
+                self.plan = Plan(Options({"per": None}, options) if options.per else options, plan.operation)
                 limit = inf if self.streams else options.timeout  # A stream may outlive the block.
         if route.config.timeout < limit:
             limit = route.config.timeout

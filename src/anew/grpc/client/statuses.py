@@ -22,7 +22,9 @@ def make_status(code: StatusCode, details: str) -> AioRpcError:
 
 def breaker_status(error: BreakerOpenError) -> AioRpcError:
     refusal = Metadata((PUSHBACK_KEY, "-1"))
-    return RpcBreakerOpenError(StatusCode.UNAVAILABLE, Metadata(), refusal, str(error), "")
+    status = RpcBreakerOpenError(StatusCode.UNAVAILABLE, Metadata(), refusal, str(error), "")
+    status.retry_after = error.retry_after
+    return status
 
 
 def as_meant(status: AioRpcError) -> AioRpcError:

@@ -74,6 +74,6 @@ def _not_blocking(plan: Plan, result: Any) -> TypeError:
     if isinstance(result, Coroutine):
         result.close()
     return TypeError(
-        f"{plan.operation.name} gave an awaitable, whose errors `blocking` would never see; "
+        f"{plan.name} gave an awaitable, whose errors `blocking` would never see; "
         "use @policy or policy.call(f) for async code"
     )

@@ -1,10 +1,12 @@
 """What every limit on load looks like to a run: it hears outcomes, admits retries and holds them."""
 
 from asyncio import AbstractEventLoop
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
+from anew.retry.gates.destination import Address
 from anew.retry.gates.identity import Identity
 from anew.retry.reporting.events import Reason
 from anew.retry.timing.runtime import Runtime
@@ -27,6 +29,7 @@ class Admission(Enum):
     YES = auto()
     NO = auto()
     LATER = auto()  # From `admit` only: the answer will come from `wait`.
+    LAST = auto()  # From `wait` only: it has sat out its turns but the last, which it takes now.
     SKIP = auto()  # From `wait` only: the call sits out this turn of its schedule, and asks at the next.
 
 
@@ -37,10 +40,14 @@ SUCCESS, FAILURE, YES = Outcome.SUCCESS, Outcome.FAILURE, Admission.YES
 LAST_OUTCOMES = (SUCCESS, Outcome.ANSWER, Outcome.HUNG, Outcome.EXHAUSTED, Outcome.ABANDONED)
 
 
+# Where nothing is being answered, the budget delays a retry by at most so many seconds.
+LONGEST_HOLD = 30.0
+
+
 class RunKey:
     """Stands for a run in a gate's tables. It keeps neither the run nor its task alive."""
 
-    __slots__ = ("_loop",)
+    __slots__ = ("__weakref__", "_loop")
 
     def __init__(self, loop: AbstractEventLoop | None) -> None:
         self._loop = loop
@@ -68,6 +75,18 @@ class RunView(Protocol):
     def identity(self) -> Identity:
         """What is called, and with which arguments."""
 
+    def place(self) -> Hashable:
+        """What the arguments show of its destination: `per`'s value, an origin, an instance or `None`."""
+
+    def address(self) -> Address | None:
+        """What its latest error names, unless the user has said which calls belong together."""
+
+    def circuit(self) -> Hashable:
+        """Which of a breaker's counts is its own."""
+
+    def origin(self) -> str | None:
+        """For the log."""
+
 
 @dataclass(frozen=True, slots=True)
 class Retry:
@@ -89,6 +108,7 @@ class Gate:
 
     __slots__ = ()
     reason: Reason  # What events and notes say when this gate delays or ends a call.
+    skips_last_turn = True  # If not, a SKIP of a call's last turn counts as YES.
 
     def hear(self, run: RunView, outcome: Outcome) -> None:
         """Learn from an outcome."""

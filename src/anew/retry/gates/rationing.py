@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
-from anew.retry.gates.gate import Admission, Outcome, Retry, RunKey
+from anew.retry.gates.gate import LONGEST_HOLD, Admission, Outcome, Retry, RunKey
 from anew.retry.timing.runtime import Signal
 
 # The tokens at rest, which is how many retries start without waiting for an answer. If it is higher, a
@@ -46,6 +46,13 @@ _RECOVERY_TRIES, _RECOVERY_TIMEOUTS = 5, 10
 # A retry that has run this many times as long as a failure takes counts as answered. If it is higher, the
 # queue waits behind calls that run for hours. If it is lower, a slow failure passes for an answer.
 _OUTLASTS = 2
+# Once so many calls have run out of attempts with no retry answered in between, no call outstays its
+# schedule. If it is higher, a dead destination ties up workers for longer. If it is lower, a batch that
+# has yet to find a low rate limit gives up.
+_IN_VAIN = 8
+# A call whose retry fails goes back to the head of the queue so many times, and then to its end. If it is
+# higher, calls that always fail take the probes. If it is lower, an unlucky call waits out the queue again.
+_RETURNS_TO_HEAD = 3
 
 
 @dataclass(slots=True)
@@ -54,10 +61,12 @@ class Ticket:
 
     failed: float  # When it first failed.
     started: float | None = None  # When its retry started, until that has been accounted for.
+    queued: float = inf  # When it last joined the queue.
     ends: float = inf  # When its schedule would have ended. After that it is overdue.
     quiet: float = inf  # If no new call times out for so many seconds, it is one of a batch.
     last_chance: float = inf  # Its wait ends then, which leaves some time before its deadline.
     admission: Admission = Admission.LATER
+    returns: int = 0  # How often it has come back to the queue.
     # A weak reference, once it has queued. A strong one would keep the task of a closed event loop alive.
     signal: Callable[[], Signal | None] | None = None
 
@@ -82,6 +91,7 @@ class Rationing:
         "_clean",
         "_fails_in",
         "_flying",
+        "_in_vain",
         "_landed",
         "_queue",
         "_room",
@@ -97,6 +107,7 @@ class Rationing:
         self._alarm: tuple[Ticket, float] | None = None  # The head keeps time for the whole queue.
         self._room = _SLACK  # Below zero, calls come faster than they are served.
         self._clean = 0  # First tries that have succeeded since one timed out.
+        self._in_vain = 0  # Calls that have run out of attempts since a retry was answered.
         self._fails_in = 0.0  # How long the latest failure took.
         self._backlogged = True  # Whether the last answered retry was slow, beside a timeout.
         # The last time that a call first timed out, a retry ended, and a retry was answered.
@@ -104,6 +115,10 @@ class Rationing:
 
     def is_at_rest(self) -> bool:
         return self._tokens >= _CAPACITY and not self._tickets
+
+    def has_calls(self) -> bool:
+        self._drop_stranded()
+        return bool(self._tickets)
 
     def take_token(self) -> bool:
         if self._tokens < 1:
@@ -117,7 +132,8 @@ class Rationing:
         if ticket is None:
             self._drop_stranded()
             if not self._tickets and now > self._landed + _LINGER:
-                self._tokens, self._room = _CAPACITY, _SLACK  # Earlier trouble says nothing of this.
+                # Earlier trouble says nothing of this.
+                self._tokens, self._room, self._in_vain = _CAPACITY, _SLACK, 0
             ticket = self._tickets[run] = Ticket(now)
             self._arrived, self._clean = now, 0
         # A lone call is its own probe, at the pace of its own schedule.
@@ -147,6 +163,7 @@ class Rationing:
             if outcome is not Outcome.FAILURE and outcome is not Outcome.OVERLOAD:
                 del self._tickets[run]
                 self._queue.pop(run, None)
+                self._in_vain += outcome is Outcome.EXHAUSTED
                 if outcome is not Outcome.ABANDONED:
                     self._room = min(self._room + 1, _SLACK)
         self._advance(now)
@@ -154,9 +171,10 @@ class Rationing:
     def join(self, run: RunKey, retry: Retry, now: float) -> Ticket:
         """Queue a retry that `admit` turned down."""
         ticket = self._queue[run] = self._tickets[run]
-        ticket.admission, self._fails_in = Admission.LATER, retry.took
-        if ticket.signal:
-            self._queue.move_to_end(run, last=False)  # It has stood in line once already.
+        ticket.admission, ticket.queued, self._fails_in = Admission.LATER, now, retry.took
+        if ticket.signal:  # It has queued before, and keeps the times that it was given then.
+            ticket.returns += 1
+            self._queue.move_to_end(run, last=ticket.returns > _RETURNS_TO_HEAD)
             return ticket
         ticket.quiet = max(0.0, retry.ends - now) / 2
         if retry.deadline < inf:
@@ -179,11 +197,11 @@ class Rationing:
         again = ticket.ends if now < ticket.ends else now + (now - ticket.ends) + _LINGER
         if self._alarm and self._alarm[0] is ticket:
             again = min(again, self._alarm[1])
-        return min(again, ticket.last_chance)
+        return min(again, ticket.last_chance, self._patience_ends(ticket))
 
     def _reward(self, latency: float, now: float) -> None:
         """Pay for an answered retry, and learn from its latency whether the service has a backlog."""
-        timeout = self._fails_in
+        timeout, self._in_vain = self._fails_in, 0
         self._answered, self._backlogged = now, timeout >= _PROMPT and latency >= timeout * _BACKLOG_SHARE
         in_recovery = self._clean >= _RECOVERY_TRIES and now < self._arrived + _RECOVERY_TIMEOUTS * timeout
         if self._backlogged and latency <= timeout and in_recovery:
@@ -226,7 +244,7 @@ class Rationing:
                     self._land(oldest, flight, now)
                     continue
             if now < due:
-                self._set_alarm(head, min(due, self._waits_until(head)))
+                self._set_alarm(head, min(due, self._waits_until(head), self._patience_ends(head)))
                 return
             self._earn(-1)
             head.started, self._flying[run] = now, head
@@ -240,12 +258,17 @@ class Rationing:
 
     def _settle(self, run: RunKey, ticket: Ticket, now: float) -> bool:
         """End a wait that has gone on long enough, and say whether this one had."""
-        if now < self._waits_until(ticket):
+        is_over = now >= self._waits_until(ticket)
+        if not is_over and now < self._patience_ends(ticket):
             return False
-        if self._room >= 0 and now >= self._arrived + ticket.quiet:
+        is_batch = self._room >= 0 and self._in_vain < _IN_VAIN and now >= self._arrived + ticket.quiet
+        if not is_over or is_batch:
             # Pacing has not served this batch. It cannot feed a storm, so it gets its attempts after all.
             ticket.started = now
             self._dismiss(run, Admission.YES)
+        elif self._room >= 0 and self._in_vain >= _IN_VAIN:
+            ticket.started = now
+            self._dismiss(run, Admission.LAST)
         else:
             self._lose_room()
             self._dismiss(run, Admission.NO)
@@ -254,13 +277,17 @@ class Rationing:
     def _waits_until(self, ticket: Ticket) -> float:
         """When a queued call stops waiting.
 
-        If the queue is growing, that is when its own schedule would have ended. Otherwise it waits on while
-        retries are being answered or new failures arrive, but never past `last_chance`.
+        If the queue is growing, or retries have been in vain, that is when its own schedule would have ended.
+        Otherwise it waits on while retries are being answered or new failures arrive, but never past
+        `last_chance`.
         """
-        if self._room < 0:
+        if self._room < 0 or self._in_vain >= _IN_VAIN:
             return ticket.ends
         until = max(ticket.ends, self._answered + _LINGER, self._arrived + ticket.quiet)
         return min(until, ticket.last_chance)
+
+    def _patience_ends(self, ticket: Ticket) -> float:
+        return max(ticket.queued, self._answered) + LONGEST_HOLD
 
     def _dismiss(self, run: RunKey, admission: Admission) -> None:
         ticket = self._queue.pop(run)

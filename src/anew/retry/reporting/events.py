@@ -56,8 +56,9 @@ class Event(_Objects):
     """A retry, a success after retries, or the end of the retries.
 
     `attempt` counts the attempts started so far. `wait` and `elapsed` are seconds. `error_label` is the
-    error's type and code. `error`, `args` and `kwargs` are the call's own and may hold secrets, so they
-    stay out of `repr()` and `dataclasses.asdict()`.
+    error's type and code, and `origin` the scheme, host and port that the error or the arguments show.
+    `error`, `args` and `kwargs` are the call's own and may hold secrets, so they stay out of `repr()`
+    and `dataclasses.asdict()`.
     """
 
     __module__ = "anew"
@@ -69,6 +70,7 @@ class Event(_Objects):
     elapsed: float
     reason: Reason | None
     error_label: str | None
+    origin: str | None
 
     def __init__(
         self,
@@ -82,9 +84,12 @@ class Event(_Objects):
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
         error_label: str | None = None,
+        origin: str | None = None,
     ) -> None:
         state = vars(self)
-        state.update(kind=kind, operation=operation, attempt=attempt, wait=wait, elapsed=elapsed)
+        state.update(
+            kind=kind, operation=operation, attempt=attempt, wait=wait, elapsed=elapsed, origin=origin
+        )
         state.update(reason=reason, error_label=error_label, error=error, args=args, kwargs=kwargs or {})
 
 

@@ -28,7 +28,7 @@ _WHY: dict[Reason | Doubt, str] = {
         "it may have sent an RPC that is never sent twice (a method mapped to None, or a once-only call "
         "without a key of yours); retry the steps around that RPC, or pass idempotent=True if that is safe"
     ),
-    Reason.LAYERS: "its retries ran out in an earlier attempt of an outer layer, so it gets one try",
+    Reason.LAYERS: "its retries ran out in an earlier attempt of an outer layer, so it skipped most of them",
     Reason.BUDGET: "so many calls are failing that the retry budget held this one back",
     Reason.BREAKER: "the breaker is open",
     Reason.CONNECTION: "the channel did not connect in time",

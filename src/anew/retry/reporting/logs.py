@@ -29,6 +29,7 @@ _SORTS = {
     "hedges": (INFO, "attempt {attempt} is slow; starting another beside it"),
     "failed callbacks": (ERROR, ""),
     "unknown outcomes": (WARNING, ""),
+    "limits": (WARNING, ""),
     "polls": (DEBUG, "not ready after attempt {attempt} ({reason})"),
 }
 
@@ -111,6 +112,16 @@ def log_unknown_outcome(method: str) -> None:
         logger.warning("%s: the outcome of a once-only call is unknown; its error has the key", method)
 
 
+def log_limit(operation: str, origin: str | None, change: str) -> None:
+    """A budget or a breaker has begun or ceased to hold calls back."""
+    if _is_among_first(operation, "limits", None):
+        logger.warning("%s: %s", _subject(operation, origin), change)
+
+
+def _subject(operation: str, origin: str | None) -> str:
+    return operation if origin is None or origin in operation else f"{operation} at {origin}"
+
+
 def start_afresh() -> None:
     """Write what has been left out, and log each operation's next events in full."""
     with _lock:
@@ -124,6 +135,7 @@ def _write(level: int, event: Event, sort: str, error: str | None) -> None:
     fields = {
         "kind": event.kind.value,
         "operation": event.operation,
+        "origin": event.origin,
         "attempt": event.attempt,
         "error": error,
         "wait": event.wait,
@@ -131,7 +143,13 @@ def _write(level: int, event: Event, sort: str, error: str | None) -> None:
         "reason": event.reason and event.reason.value,
     }
     extra = {f"anew_{name}": value for name, value in fields.items()}
-    logger.log(level, "%s: %s", event.operation, _SORTS[sort][1].format_map(fields), extra=extra)
+    logger.log(
+        level,
+        "%s: %s",
+        _subject(event.operation, event.origin),
+        _SORTS[sort][1].format_map(fields),
+        extra=extra,
+    )
 
 
 def _is_among_first(operation: str, sort: str, error: str | None) -> bool:

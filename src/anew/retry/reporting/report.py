@@ -50,7 +50,9 @@ def gave_up(run: RunState, error: Exception, reason: Reason) -> Awaitable[None] 
         why = run.doubt if run.doubt and reason is Reason.UNSAFE_REQUEST else reason
         text = give_up.explain(run.name, attempts, run.elapsed(), why, run.earlier)
         if reason is Reason.DEADLINE and (delay := run.reading.delay) is not None:
-            text += f" The server asked for {delay:g} s; to wait that long, set a longer timeout=."
+            text += (
+                f" The server asked for {delay:g} s; to wait that long, set a longer timeout= or max_wait=."
+            )
         give_up.set_note(error, f"{text} An inner layer had given up too." if exhausted else text)
     ran_out = give_up.has_run_out(reason, attempts)
     had_retries = reason is not Reason.LAYERS and (attempts > 1 or reason not in give_up.USED_UP)
@@ -68,7 +70,7 @@ def _emit(
     run: RunState, kind: EventKind, error: Exception | None, wait: float, reason: Reason | None
 ) -> Awaitable[None] | None:
     label = None if error is None else logs.label(error, run.reading)
-    details = run.args, dict(run.kwargs), label
+    details = run.args, dict(run.kwargs), label, run.origin()
     event = Event(kind, run.name, run.attempts, error, wait, run.elapsed(), reason, *details)
     answered_a_poll = run.plan.options.until is not None and run.heard is SUCCESS
     logs.log(event, polling=answered_a_poll and not (kind is EventKind.RECOVERED and run.earlier))

@@ -1,0 +1,82 @@
+"""Where a call goes, as far as its arguments and its error show."""
+
+import re
+import weakref
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+_LONGEST_URL = 2048  # Only the start of an argument is looked at.
+# A password may have a stray slash in it. Its start must not then pass for a port.
+_ORIGIN = re.compile(
+    r"\s*([a-z][a-z0-9+.-]{0,30})://(?:[^/?#]*@)?(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+(?![^?#]*@))?(?:[/?#]|\s*$)",
+    re.IGNORECASE,
+)
+_DEFAULT_PORTS = {"http": ":80", "https": ":443", "ws": ":80", "wss": ":443"}
+
+_SECRET_HEADER = re.compile(r"auth|(?<!idempotency-)key|token", re.IGNORECASE)
+_SECRET_PARAMETER = re.compile(r"[?&](?:api[_-]?key|key|(?:access_)?token)=([^&#]*)", re.IGNORECASE)
+
+
+class Address(NamedTuple):
+    origin: str
+    credential: int  # Only a hash, with this process's salt.
+
+
+def origin_of(url: str) -> str | None:
+    """The scheme, the host and the port, which hold no secret."""
+    if not (match := _ORIGIN.match(url, 0, _LONGEST_URL)):
+        return None
+    scheme, port = match[1].lower(), match[3] or ""
+    return f"{scheme}://{match[2].lower()}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"
+
+
+def url_of(request: Any) -> str:
+    """That of any client's request; empty if it has none."""
+    try:
+        return str(getattr(request, "url", None) or getattr(request, "full_url", ""))
+    except Exception:
+        return ""
+
+
+def address_of(request: Any) -> Address | None:
+    url = url_of(request)
+    if (origin := origin_of(url)) is None:
+        return None
+    try:
+        secrets = [value for name, value in request.headers.items() if _SECRET_HEADER.search(name)]
+        return Address(origin, hash((*secrets, *_SECRET_PARAMETER.findall(url))))
+    except Exception:
+        return Address(origin, 0)
+
+
+def origin_among(arguments: Iterable[object]) -> str | None:
+    for value in arguments:
+        if type(value) is not str:
+            if not type(value).__name__.lower().endswith("url"):  # That of httpx, yarl or pydantic.
+                continue
+            value = str(value)
+        if origin := origin_of(value):
+            return origin
+    return None
+
+
+class _Instance(weakref.ref[object]):
+    """Stands for an object whatever its `__eq__` says, and not for a later one at the same address."""
+
+    __slots__ = ("_id",)
+
+    def __init__(self, instance: object) -> None:
+        self._id = id(instance)
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Instance and self._id == other._id and self() is other()
+
+
+def instance_key(instance: object) -> Hashable:
+    try:
+        return _Instance(instance)
+    except TypeError:  # It has slots, and takes no weak reference.
+        return id(instance)

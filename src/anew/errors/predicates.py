@@ -39,6 +39,8 @@ def is_retryable(error: Any) -> bool:
                     break
             else:
                 return True
+        elif source.vouched and not (source.get_status or hasattr(error, "status")):
+            return True
     except Exception:
         if source.only_absl:  # Its `status` is something else, such as an HTTP status.
             return False

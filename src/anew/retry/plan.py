@@ -61,5 +61,9 @@ class Plan:
             function, args = next(filter(callable, args), None), ()
         if isinstance(function, MethodType):
             return instance_key(function.__self__)
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        return instance_key(args[0]) if args and code and code.co_varnames[:1] == ("self",) else None
+        if not args:
+            return None
+        code = getattr(
+            inspect.unwrap(function) if hasattr(function, "__wrapped__") else function, "__code__", None
+        )
+        return instance_key(args[0]) if code and code.co_varnames[:1] == ("self",) else None

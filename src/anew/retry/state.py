@@ -1,7 +1,6 @@
 """What is known of one call. Gates and reports read it, and only the `Run` that it is part of changes it."""
 
 from collections.abc import Hashable, Mapping
-from functools import cached_property
 from typing import Any
 
 from anew.errors.reading import NOTHING, Doubt
@@ -35,6 +34,7 @@ class RunState:
     captures: Captures | None = None  # A block shows its variables only once it has failed.
     give_ups: GiveUps | None = None  # Those of the layers inside.
     _place: Hashable = _UNKNOWN
+    _key: RunKey | None = None
 
     def __init__(
         self,
@@ -58,9 +58,11 @@ class RunState:
     def runtime(self) -> Runtime:
         return ASYNCIO if self.task is not None else THREAD if self.plan.blocking else TRIO
 
-    @cached_property
+    @property
     def key(self) -> RunKey:
-        return RunKey(self.task.get_loop() if self.task else None)
+        if self._key is None:
+            self._key = RunKey(self.task.get_loop() if self.task else None)
+        return self._key
 
     def elapsed(self) -> float:
         return clock.now() - self.started + self.schedule.skipped
@@ -96,7 +98,7 @@ class RunState:
     def origin(self) -> str | None:
         if self.reading.request is not None:
             return origin_of(url_of(self.reading.request))
-        return origin_among((*self.args, *self.kwargs.values()))
+        return origin_among((*self.args, *self.kwargs.values()) if self.kwargs else self.args)
 
     def bar(self, failure: Failure, has_history: bool) -> Reason | None:
         """Why the attempt must not be repeated, whatever its error."""

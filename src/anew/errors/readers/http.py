@@ -17,7 +17,7 @@ _CUT_SHORT = (408, 502, 503, 504, 520, 521, 522, 523, 524)
 _TIMEOUTS, _THROTTLES = (408, 504, 522, 524), (429, 529)
 
 _VETOES = ("x-should-retry", "stripe-should-retry")
-_FIELDS = ("retry-after", "retry-after-ms", "date", "idempotent-replayed", *_VETOES)
+_FIELDS = ("retry-after", "retry-after-ms", "idempotent-replayed", *_VETOES)
 _RAW_FIELDS = {name.encode(): name for name in _FIELDS}
 
 # The `type` or `code` of the error event with which an LLM API ends a stream that it has no room for.
@@ -30,9 +30,9 @@ def read_status(status: int, headers: Any, requests: Sequence[Any]) -> Reading:
     """What a response means. `requests` is the one that it answers, after any that were redirected to it."""
     fields, code = _fields(headers), str(int(status))
     request = requests[-1] if requests else None
-    if any(fields[name].lower() == "false" for name in fields.keys() & _VETOES):
+    if fields and any(fields[name].lower() == "false" for name in fields.keys() & _VETOES):
         return Reading(False, code, status=status, request=request, refused=True)
-    delay = delay_in(fields) if fields else None
+    delay = delay_in(fields | {"date": headers.get("date")}) if fields else None
     turned_away = status in _TURNED_AWAY or (status == 503 and delay is not None)
     # The key's first attempt is still running, unless this conflict is the reply that it left.
     is_running = status == 409 and request and "idempotent-replayed" not in fields and has_key(request)
@@ -48,9 +48,9 @@ def _fields(headers: Any) -> dict[str, str]:
     found: dict[str, str] = {}
     if headers is None:
         return found
-    if hasattr(type(headers), "raw"):
-        for raw, value in headers.raw:
-            if name := _RAW_FIELDS.get(raw.lower()):
+    if (rows := getattr(headers, "_list", None)) is not None:  # httpx's: name, name in lower case, value.
+        for _, raw, value in rows:
+            if name := _RAW_FIELDS.get(raw):
                 text = value.decode("latin-1").strip()
                 found[name] = f"{found[name]}, {text}" if name in found else text
         return found

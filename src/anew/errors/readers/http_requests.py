@@ -30,7 +30,7 @@ def doubt_about(requests: Sequence[Any], *, may_have_run: bool) -> Doubt | None:
     if not is_repeatable(requests[-1]):
         return Doubt.REQUEST if may_have_run else None
     # A GET may be fetching the receipt of a POST, which has then run, whatever became of the GET.
-    return None if all(map(is_repeatable, requests[:-1])) else Doubt.REQUEST
+    return None if len(requests) == 1 or all(map(is_repeatable, requests[:-1])) else Doubt.REQUEST
 
 
 def requests_of(response: Any) -> list[Any]:

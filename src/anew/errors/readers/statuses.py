@@ -40,13 +40,15 @@ def readers(name: str) -> tuple[StatusGetter, Reader]:
 
 
 def _read(get_status: StatusGetter, error: Any) -> Reading:
-    rpc: Any = error if get_status is of_grpc else error.response if get_status is of_api_core else None
-    trailers = _trailers(rpc) if isinstance(rpc, grpc.RpcError) else ()
-    if rpc is error and not trailers:  # The usual RPC error needs no Status.
-        status, reading = None, _BY_CODE[_code(error.code())._name_]
+    if get_status is of_grpc:
+        trailers = _trailers(error)
+        if not trailers and not isinstance(error, RetryableError):  # The usual RPC error needs no Status.
+            return _BY_CODE[_code(error.code())._name_]
     else:
-        status = get_status(error)
-        reading = NOTHING if status is None else _BY_CODE[status.code._name_]
+        is_rpc = get_status is of_api_core and isinstance(error.response, grpc.RpcError)
+        trailers = _trailers(error.response) if is_rpc else ()
+    status = get_status(error)
+    reading = NOTHING if status is None else _BY_CODE[status.code._name_]
     if status and payload_key(status, COORDINATION_ERROR_PAYLOAD_KEY):
         reading = replace(reading, transient=False, retryable=False)
     elif isinstance(error, RetryableError):
@@ -89,7 +91,7 @@ def of_grpc(error: Any) -> Status:
 
 
 def _trailers(rpc: Any) -> Any:
-    return (rpc.trailing_metadata() if hasattr(rpc, "trailing_metadata") else None) or ()
+    return (hasattr(rpc, "trailing_metadata") and rpc.trailing_metadata()) or ()
 
 
 def of_absl(error: Any) -> Status:

@@ -32,7 +32,8 @@ class Trail:
             self.was_cut = self.was_cut or not isinstance(other, Exception)
             entry = other.__traceback__
             while entry is not None:
-                self.frames.setdefault(package_of(entry.tb_frame), []).append(entry.tb_frame)
+                frame = entry.tb_frame
+                self.frames.setdefault(package_of(frame), []).append(frame)
                 entry = entry.tb_next
 
     def within(self, packages: frozenset[str]) -> list[FrameType]:

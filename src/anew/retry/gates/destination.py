@@ -51,7 +51,9 @@ def address_of(request: Any) -> Address | None:
 
 def origin_among(arguments: Iterable[object]) -> str | None:
     for value in arguments:
-        if type(value) is not str:
+        if type(value) in (int, bytes, dict, list):
+            continue
+        if not isinstance(value, str):
             if not type(value).__name__.lower().endswith("url"):  # That of httpx, yarl or pydantic.
                 continue
             value = str(value)

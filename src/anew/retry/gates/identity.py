@@ -38,6 +38,9 @@ def _comparable(values: Iterable[object], depth: int) -> list[object]:
         elif isinstance(value, MethodType):
             parts, value = [value.__func__, value.__self__], MethodType
         elif isinstance(value, FunctionType) and isinstance(inner := inspect.unwrap(value), FunctionType):
-            parts, value = captures.of_function(inner).constants, inner.__code__
+            parts, value = (
+                captures.values_of(inner, captures.usage_of(inner.__code__).constants),
+                inner.__code__,
+            )
         found += [value, *_comparable(parts if depth else (), depth - 1)]
     return found

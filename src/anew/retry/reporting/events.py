@@ -86,11 +86,10 @@ class Event(_Objects):
         error_label: str | None = None,
         origin: str | None = None,
     ) -> None:
-        state = vars(self)
-        state.update(
-            kind=kind, operation=operation, attempt=attempt, wait=wait, elapsed=elapsed, origin=origin
-        )
-        state.update(reason=reason, error_label=error_label, error=error, args=args, kwargs=kwargs or {})
+        vars(self).update(
+            kind=kind, operation=operation, attempt=attempt, error=error, wait=wait, elapsed=elapsed,
+            reason=reason, args=args, kwargs=kwargs or {}, error_label=error_label, origin=origin,
+        )  # fmt: skip
 
 
 Hook = Callable[[Event], object]

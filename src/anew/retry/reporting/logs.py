@@ -92,7 +92,9 @@ def log(event: Event, *, polling: bool) -> None:
     else:
         sort = "give-ups" if event.kind is EventKind.GAVE_UP else "recoveries"
     level, error, label = _SORTS[sort][0], event.error, event.error_label
-    shown = level > DEBUG and logger.isEnabledFor(level) and _is_among_first(event.operation, sort, label)
+    if not logger.isEnabledFor(level):
+        return
+    shown = level > DEBUG and _is_among_first(event.operation, sort, label)
     if shown:
         _write(level, event, sort, label)
     if logger.isEnabledFor(DEBUG) and not (shown and error is None):

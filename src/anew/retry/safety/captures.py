@@ -4,14 +4,15 @@ They are found in the bytecode, after a failure only.
 """
 
 import dis
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import takewhile
 from math import inf
 from types import CodeType, FunctionType, TracebackType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 _VARIABLES = ("FAST", "DEREF", "GLOBAL", "NAME")
+_MOST_USAGES = 2048
 _JUMPS = frozenset(dis.hasjrel)
 
 # Code that only asks a file for one of these does not move it.
@@ -27,10 +28,11 @@ class Captures(NamedTuple):
 class Usage(NamedTuple):
     """What some lines of code do with names."""
 
-    reads: tuple[str, ...]  # Variables that they may read before they have assigned them.
-    uses: frozenset[str]  # Of those, the ones that are not just asked for a name or for their next item.
-    assigns: frozenset[str]
+    # Of the variables that they may read before they have assigned them:
+    uses: tuple[str, ...]  # those that are not just asked for a name or for their next item;
+    constants: tuple[str, ...]  # those that they never assign.
     attributes: frozenset[str]
+    takes_self: bool
 
 
 class _Step(NamedTuple):
@@ -39,40 +41,54 @@ class _Step(NamedTuple):
     offset: int = 0
 
 
+_usages: dict[int, tuple[CodeType, Usage]] = {}
+
+
 def is_lambda(function: FunctionType) -> bool:
     return function.__code__.co_name == "<lambda>"
 
 
-def of_function(function: FunctionType) -> Captures:
-    """What a function takes from its closure, its globals and its defaults."""
-    code, names = function.__code__, {}
-    if cells := function.__closure__:
-        for name, cell in zip(code.co_freevars, cells, strict=True):
-            try:
-                names[name] = cell.cell_contents
-            except ValueError:  # An empty cell.
-                names[name] = None
-    captures = _resolve(usage_of(code), names, function.__globals__)
-    if function.__defaults__ or function.__kwdefaults__:
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        captures.inputs.extend(defaults)
-        captures.constants.extend(defaults)
-    return captures
+def values_of(function: FunctionType, names: Iterable[str]) -> list[object]:
+    """Those variables of a function's closure or its globals, and its defaults."""
+    free, values = function.__code__.co_freevars, []
+    for name in names:
+        try:
+            cells: Any = function.__closure__
+            values.append(
+                cells[free.index(name)].cell_contents if name in free else function.__globals__.get(name)
+            )
+        except ValueError:  # An empty cell.
+            values.append(None)
+    if function.__defaults__:
+        values += function.__defaults__
+    if function.__kwdefaults__:
+        values += function.__kwdefaults__.values()
+    return values
 
 
 def of_block(first_line: int, traceback: TracebackType) -> Captures | None:
     """What the block that is now exiting reads. `None` if it is compiled, and has no bytecode to tell."""
     frame = traceback.tb_frame
     usage = _usage_of_block(frame.f_code, first_line, traceback.tb_lasti, frame.f_lasti)
-    return usage and _resolve(usage, frame.f_locals, frame.f_globals)
+    if usage is None:
+        return None
+    names, outer = frame.f_locals, frame.f_globals
+    inputs, constants = (
+        [names[name] if name in names else outer.get(name) for name in group]
+        for group in (usage.uses, usage.constants)
+    )
+    return Captures(inputs, constants, usage.attributes)
 
 
-@lru_cache(maxsize=2048)
 def usage_of(code: CodeType) -> Usage:
     """What a function's code does with the names around it."""
-    usage = _usage(code, 0, inf)
-    own = code.co_varnames + code.co_cellvars
-    return usage._replace(reads=tuple(name for name in usage.reads if name not in own))
+    if known := _usages.get(id(code)):  # Not by the code itself, which is slow to hash.
+        return known[1]
+    if len(_usages) >= _MOST_USAGES:
+        _usages.clear()
+    usage = _usage(code, 0, inf, own=code.co_varnames + code.co_cellvars)
+    _usages[id(code)] = code, usage
+    return usage
 
 
 @lru_cache(maxsize=512)
@@ -89,18 +105,7 @@ def _usage_of_block(code: CodeType, first_line: int, failed_at: int, exiting_at:
     return _usage(code, first_line, max(lines)) if body and lines else None
 
 
-def _resolve(usage: Usage, names: Mapping[str, object], outer: Mapping[str, object]) -> Captures:
-    captures = Captures([], [], usage.attributes)
-    for name in usage.reads:
-        value = names[name] if name in names else outer.get(name)
-        if name in usage.uses:
-            captures.inputs.append(value)
-        if name not in usage.assigns:
-            captures.constants.append(value)
-    return captures
-
-
-def _usage(code: CodeType, first_line: int, last_line: float) -> Usage:
+def _usage(code: CodeType, first_line: int, last_line: float, own: tuple[str, ...] = ()) -> Usage:
     instructions = [
         each
         for each in dis.get_instructions(code)
@@ -129,10 +134,12 @@ def _usage(code: CodeType, first_line: int, last_line: float) -> Usage:
                 reads[name] = reads.get(name, False) or is_used
     for inner in (usage_of(each.argval) for each in instructions if isinstance(each.argval, CodeType)):
         attributes |= inner.attributes
-        for name in inner.reads:
+        for name in inner.uses + inner.constants:
             if name not in stores:
                 reads[name] = reads.get(name, False) or name in inner.uses
-    return Usage(tuple(reads), frozenset(filter(reads.get, reads)), frozenset(stores), frozenset(attributes))
+    uses = tuple(name for name, is_used in reads.items() if is_used and name not in own)
+    constants = tuple(name for name in reads if name not in own and name not in stores)
+    return Usage(uses, constants, frozenset(attributes), own[:1] == ("self",))
 
 
 def _steps(instruction: dis.Instruction) -> Iterator[_Step]:

@@ -6,7 +6,6 @@ import io
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import is_dataclass
 from enum import Enum, auto
 from functools import lru_cache, partial
 from types import (
@@ -57,7 +56,11 @@ class _Kind(Enum):
     CALLABLE = auto()
     REQUEST = auto()  # All of its attributes are searched.
     OBJECT = auto()  # The attributes that the code names are searched.
-    INERT = auto()
+    PLAIN = auto()
+
+
+# On Python 3.11, reading a member from its enum is as slow as a call.
+_SOURCE, _COLLECTION, _CALLABLE, _REQUEST, _OBJECT, _PLAIN = _Kind
 
 
 def of_call(
@@ -80,6 +83,8 @@ def of_block(found: Captures | None, *, moved_only: bool = True) -> bool:
 
 
 class _Search:
+    __slots__ = ("_moved_only", "_names")
+
     def __init__(self, moved_only: bool, names: frozenset[str] = frozenset()) -> None:
         self._moved_only = moved_only
         self._names = names  # The attributes that the code, as far as it has been seen, uses.
@@ -104,26 +109,27 @@ class _Search:
                 function, args = method, (function, *args)
             else:  # A built-in or a compiled function.
                 return [getattr(function, "__self__", None), *args]
-        found = captures.of_function(function)
-        self._names |= found.attributes
-        if args and function.__code__.co_varnames[:1] == ("self",):
+        usage = captures.usage_of(function.__code__)
+        around = captures.values_of(function, usage.uses)
+        self._names = self._names | usage.attributes if self._names else usage.attributes
+        if usage.takes_self and args:
             kind: Any = type(args[0])
-            self._names |= _names_through_methods(kind, found.attributes)
+            self._names |= _names_through_methods(kind, usage.attributes)
             if isinstance(args[0], io.IOBase) or not (
                 hasattr(kind, "__anext__") or hasattr(kind, "__next__")
             ):
-                return [*args, *found.inputs]
-            return [*_stored(args[0], self._names), *args[1:], *found.inputs]  # An iterator's own step.
-        return [*args, *found.inputs]
+                return [*args, *around]
+            return [*_stored(args[0], self._names), *args[1:], *around]  # An iterator's own step.
+        return [*args, *around]
 
     def _is_or_holds_spent(self, value: object) -> bool:
         level, room = [value], _MOST_CONTAINERS
         for _ in range(_DEPTH):
             below: list[object] = []
             for item in level:
-                if type(item) in _INERT or (kind := _kind(type(item))) is _Kind.INERT:
+                if type(item) in _INERT or (kind := _kind(type(item))) is _PLAIN:
                     continue
-                if kind is _Kind.SOURCE:
+                if kind is _SOURCE:
                     if (inner := _wrapped_files(item)) is None and self._is_spent(item):
                         return True
                     below += inner or ()
@@ -135,14 +141,15 @@ class _Search:
         return False
 
     def _contents(self, value: Any, kind: _Kind) -> Iterable[object]:
-        if kind is _Kind.COLLECTION:
+        if kind is _COLLECTION:
             return dict.values(value) if isinstance(value, dict) else value
-        if kind is _Kind.REQUEST:
+        if kind is _REQUEST:
             return getattr(value, "__dict__", {}).values()
-        if kind is _Kind.OBJECT:
+        if kind is _OBJECT:
             own: Any = type(value)
-            found = _stored(value, self._names | _names_to_iterate(own))
-            if is_dataclass(own):  # Its files may be handed on with it, where the code does not name them.
+            iterated = _names_to_iterate(own)
+            found = _stored(value, self._names | iterated if iterated else self._names)
+            if hasattr(own, "__dataclass_fields__"):  # Its files go where it goes, named or not.
                 found += filter(_is_file, _stored(value, frozenset(own.__dataclass_fields__)))
             return found
         if isinstance(value, partial):
@@ -159,19 +166,17 @@ class _Search:
 
 def _find_kind(kind: type) -> _Kind:
     if find(_REQUEST_PARTS, kind):
-        return _Kind.REQUEST
+        return _REQUEST
     if issubclass(kind, (dict, *_COLLECTIONS)):
-        return _Kind.COLLECTION
+        return _COLLECTION
     if issubclass(kind, partial | FunctionType | MethodType | BuiltinMethodType):
-        return _Kind.CALLABLE
+        return _CALLABLE
     if issubclass(kind, (*_MEANT_TO_ADVANCE, type, ModuleType)) or find(
         {"unittest.NonCallableMock": True}, kind
     ):
-        return _Kind.INERT  # A mock claims every method.
+        return _PLAIN  # A mock claims every method.
     is_file = hasattr(kind, "read") and (hasattr(kind, "seek") or hasattr(kind, "readline"))
-    return (
-        _Kind.SOURCE if is_file or hasattr(kind, "__next__") or hasattr(kind, "__anext__") else _Kind.OBJECT
-    )
+    return _SOURCE if is_file or hasattr(kind, "__next__") or hasattr(kind, "__anext__") else _OBJECT
 
 
 _kind: Callable[[type], _Kind] = lru_cache(maxsize=1024)(_find_kind)
@@ -180,8 +185,10 @@ _kind: Callable[[type], _Kind] = lru_cache(maxsize=1024)(_find_kind)
 def _stored(owner: object, names: frozenset[str]) -> list[object]:
     """Those of these attributes that are simply stored. No property and no loader of an ORM is run."""
     state, kind = getattr(owner, "__dict__", {}), type(owner)
-    found = [state[name] for name in names if name in state]
-    return found + [getattr(owner, name, None) for name in _stored_by_class(kind, names)]  # type: ignore[arg-type]
+    found = list(map(state.get, state.keys() & names))
+    for name in _stored_by_class(kind, names):  # type: ignore[arg-type]
+        found.append(getattr(owner, name, None))
+    return found
 
 
 @lru_cache(maxsize=1024)

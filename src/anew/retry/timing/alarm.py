@@ -37,7 +37,8 @@ class _AsyncioAlarm:
         self._task, self._cancels = task, task.cancelling()
         self.has_rung = False
         loop = task.get_loop()
-        self._timer = loop.call_at(loop.time() + min(seconds, LONGEST_WAIT), self._ring)
+        when = loop.time() + (seconds if seconds < LONGEST_WAIT else LONGEST_WAIT)
+        self._timer = loop.call_at(when, self._ring)
 
     def _ring(self) -> None:
         self.has_rung = True

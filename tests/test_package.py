@@ -23,6 +23,7 @@ PUBLIC = {
         make_coordination_error retrying status_of time_left""",
     "anew.grpc": """CHANNEL_OPTIONS MemoryStore NotAppliedError Once OutcomeUnknownError RedisStore
         client_interceptors server_interceptor wrap_channel""",
+    "anew.http": "wrap_client",
     "anew.otel": "hook",
     "anew.testing": "Fault inject_faults instant",
 }
@@ -41,7 +42,7 @@ def test_the_public_names_are_pinned_and_in_the_reference(module):
 
 RETRIES_WITHOUT_GRPC = """
 import asyncio, sys
-import anew, anew.once.keeper, anew.once.ledger, anew.once.memory, anew.once.redis
+import anew, anew.http, anew.once.keeper, anew.once.ledger, anew.once.memory, anew.once.redis
 async def fail(error):
     await asyncio.sleep(1) if error is None else None
     raise error
@@ -57,7 +58,7 @@ print(*{name.partition(".")[0] for name in sys.modules if name != "google"})
 
 def test_importing_and_retrying_load_no_heavy_module():
     loaded = set(python("-c", RETRIES_WITHOUT_GRPC).split())
-    assert "anew" in loaded and not loaded & {"anyio", "backoff", "google", "grpc", "opentelemetry"}
+    assert "anew" in loaded and not loaded & {"anyio", "backoff", "google", "grpc", "httpx", "opentelemetry"}
 
 
 @pytest.mark.parametrize("module", PUBLIC)
@@ -100,9 +101,11 @@ def test_there_is_no_import_circle():
 @pytest.mark.parametrize(
     ("layer", "above"),
     [
-        ("anew.errors", "anew.(retry|once|grpc)"),
-        ("anew.retry", "anew.(once|grpc)"),
-        ("anew.once", "anew.grpc"),
+        ("anew.errors", "anew.(retry|once|grpc|http)"),
+        ("anew.retry", "anew.(once|grpc|http)"),
+        ("anew.once", "anew.(grpc|http)"),
+        ("anew.http", "anew.grpc"),
+        ("anew.grpc", "anew.http"),
         ("anew.grpc.client", "anew.grpc.server"),
         ("anew.grpc.server", "anew.grpc.client"),
     ],

@@ -21,6 +21,7 @@ class Reading:
     code: str | None = None  # From a fixed vocabulary, so that it never holds a secret.
     retryable: bool = False  # By TensorFlow Federated's rules, less coordination errors.
     doubt: Doubt | None = None  # None if the step had no effect, or is safe to repeat.
+    had_no_effect: bool = False  # An HTTP request was turned away, or never left.
     status: int | None = None  # That of an HTTP response.
     request: Any = None  # The HTTP request that failed, as its client's own object.
 

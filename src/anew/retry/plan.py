@@ -10,6 +10,7 @@ from typing import Any, Final
 from anew.retry.gates.budget import Budget
 from anew.retry.gates.destination import instance_key, origin_among
 from anew.retry.gates.gate import Gate
+from anew.retry.gates.identity import Identity
 from anew.retry.operation import Operation, is_runner
 from anew.retry.options import Default, Options
 
@@ -44,6 +45,14 @@ class Plan:
     def infers_destinations(self) -> bool:
         """Not where the user has said, with `per` or a `Budget`, which calls belong together."""
         return self.options.per is None and self.options.budget is _OWN_BUDGET
+
+    def shared_circuit(self) -> Hashable:
+        """Which of a breaker's counts its calls use, where `per` does not say."""
+        return None
+
+    def identity_of(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Identity:
+        keywords = [part for name in sorted(kwargs) for part in (name, kwargs[name])]
+        return Identity(self.operation, [self.function, *args, *keywords])
 
     def place_of(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable:
         """What a call's arguments show of where it goes, or `None`. It raises what `per` raises."""

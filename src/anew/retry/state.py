@@ -73,11 +73,9 @@ class RunState:
         return self.own_deadline if scope is None else min(self.own_deadline, nearest_deadline(scope))
 
     def identity(self) -> Identity:
-        operation, function = self.plan.operation, self.plan.function
-        if function is None and not self.args:
-            return Identity(operation, (self.captures and self.captures.constants) or None)
-        keywords = [part for name in sorted(self.kwargs) for part in (name, self.kwargs[name])]
-        return Identity(operation, [function, *self.args, *keywords])
+        if self.plan.function is None and not self.args:
+            return Identity(self.plan.operation, (self.captures and self.captures.constants) or None)
+        return self.plan.identity_of(self.args, self.kwargs)
 
     def place(self) -> Hashable:
         if self._place is _UNKNOWN:
@@ -93,7 +91,7 @@ class RunState:
         return address_of(request) if request is not None and self.plan.infers_destinations else None
 
     def circuit(self) -> Hashable:
-        return None if self.plan.options.per is None else self.place()
+        return self.plan.shared_circuit() if self.plan.options.per is None else self.place()
 
     def origin(self) -> str | None:
         if self.reading.request is not None:

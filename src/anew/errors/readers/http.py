@@ -17,7 +17,8 @@ _CUT_SHORT = (408, 502, 503, 504, 520, 521, 522, 523, 524)
 _TIMEOUTS, _THROTTLES = (408, 504, 522, 524), (429, 529)
 
 _VETOES = ("x-should-retry", "stripe-should-retry")
-_FIELDS = ("retry-after", "retry-after-ms", "idempotent-replayed", *_VETOES)
+GAVE_UP_HEADER = "anew-gave-up"  # The veto beside it is a wrapped client's, and meant for an SDK alone.
+_FIELDS = ("retry-after", "retry-after-ms", "idempotent-replayed", GAVE_UP_HEADER, *_VETOES)
 _RAW_FIELDS = {name.encode(): name for name in _FIELDS}
 
 # The `type` or `code` of the error event with which an LLM API ends a stream that it has no room for.
@@ -30,7 +31,8 @@ def read_status(status: int, headers: Any, requests: Sequence[Any]) -> Reading:
     """What a response means. `requests` is the one that it answers, after any that were redirected to it."""
     fields, code = _fields(headers), str(int(status))
     request = requests[-1] if requests else None
-    if fields and any(fields[name].lower() == "false" for name in fields.keys() & _VETOES):
+    vetoes = fields.keys() & _VETOES if fields and GAVE_UP_HEADER not in fields else ()
+    if vetoes and any(fields[name].lower() == "false" for name in vetoes):
         return Reading(False, code, status=status, request=request, refused=True)
     delay = delay_in(fields | {"date": headers.get("date")}) if fields else None
     turned_away = status in _TURNED_AWAY or (status == 503 and delay is not None)
@@ -39,7 +41,16 @@ def read_status(status: int, headers: Any, requests: Sequence[Any]) -> Reading:
     transient = bool(turned_away or status in _CUT_SHORT or is_running)
     doubt = doubt_about(requests, may_have_run=not turned_away) if requests else None
     return Reading(
-        transient, code, False, doubt, status, request, status in _TIMEOUTS, status in _THROTTLES, delay
+        transient,
+        code,
+        False,
+        doubt,
+        turned_away,
+        status,
+        request,
+        status in _TIMEOUTS,
+        status in _THROTTLES,
+        delay,
     )
 
 
@@ -59,16 +70,15 @@ def _fields(headers: Any) -> dict[str, str]:
 
 def unanswered(reading: Reading, trail: Trail, request: Any = None, *, sent: bool = True) -> Reading:
     """Add to the reading of a connection's failure what that means for the request on it."""
-    if not reading.transient:
-        return reading
     requests = requests_on(trail)
     if request is not None:
         requests.append(request)
     if not requests and HTTP.isdisjoint(trail.frames):  # A user's test has made the error by hand.
         return reading
-    doubt = doubt_about(requests, may_have_run=sent and not trail.was_connecting())
+    unsent = not sent or trail.was_connecting()
+    doubt = doubt_about(requests, may_have_run=not unsent)
     request = requests[-1] if requests else None
-    return Reading(True, reading.code, doubt=doubt, request=request, timed_out=reading.timed_out)
+    return Reading(reading.transient, reading.code, False, doubt, unsent, None, request, reading.timed_out)
 
 
 def _answered(error: Any, status: int, headers: Any, requests: list[Any]) -> Reading:

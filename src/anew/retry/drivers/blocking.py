@@ -37,20 +37,20 @@ def blocking(plan: Plan) -> Callable[..., Any]:
                             result = function(*args, **kwargs)
                 except Exception as error:
                     run = run or Run(plan, (started, None, 0), args, kwargs, 1, scope)
-                    if not _complete(run.failed(failure_of(error, scope))):
+                    if not complete(run.failed(failure_of(error, scope))):
                         raise
                 else:
                     if _is_awaitable(result.__class__):
                         raise _not_blocking(plan, result)
                     if until is None or truth(until(result)):
                         if run is not None:
-                            _complete(run.succeeded())
+                            complete(run.succeeded())
                         elif plan.budget.listening or scopes.current.get() is not None:
                             first_try_succeeded(plan, args, kwargs)
                         return result
                     run = run or Run(plan, (started, None, 0), args, kwargs, 1, scope)
-                    _complete(run.not_ready(result, scope))
-                _complete(run.rest())
+                    complete(run.not_ready(result, scope))
+                complete(run.rest())
         finally:
             if run is not None:
                 run.close()
@@ -58,7 +58,8 @@ def blocking(plan: Plan) -> Callable[..., Any]:
     return retried
 
 
-def _complete(step: Awaitable[Any] | None) -> Any:
+def complete(step: Awaitable[Any] | None) -> Any:
+    """The result of a coroutine that never yields."""
     try:
         return None if step is None else next(step.__await__())
     except StopIteration as finished:

@@ -68,6 +68,11 @@ def decorate_blocking(options: Options, function: Any) -> Any:
             f"{getattr(function, '__qualname__', function)} is async or gives a stream, so its errors come "
             "after it has returned. Use @policy for async code; blocking takes a plain function"
         )
+    check_for_blocking(options)
+    return _dressed_as(function, blocking(Plan(options, operation_of(function), function, blocking=True)))
+
+
+def check_for_blocking(options: Options) -> None:
     if options.attempt_timeout < inf or options.hedge_after is not None:
         name = "attempt_timeout" if options.attempt_timeout < inf else "hedge_after"
         raise ValueError(
@@ -75,7 +80,6 @@ def decorate_blocking(options: Options, function: Any) -> Any:
         )
     if any(map(inspect.iscoroutinefunction, options.hooks)):
         raise ValueError("hooks of a blocking function cannot be async; use replace(hooks=...)")
-    return _dressed_as(function, blocking(Plan(options, operation_of(function), function, blocking=True)))
 
 
 def _entering(options: Options, function: Any) -> Any:

@@ -25,14 +25,19 @@ _WHY: dict[Reason | Doubt, str] = {
     Reason.NOT_RETRYABLE: "this error is not one to retry",
     Reason.REFUSED: "the server asked not to be retried",
     Reason.SEND_ONCE: (
-        "it may have sent an RPC that is never sent twice (a method mapped to None, or a once-only call "
-        "without a key of yours); retry the steps around that RPC, or pass idempotent=True if that is safe"
+        "it may have sent something that is never sent twice (a POST through a wrapped client, a method "
+        "mapped to None, or a once-only call without a key of yours); retry the steps around that, or pass "
+        "idempotent=True if a repeat is safe"
+    ),
+    Reason.UNSAFE_REQUEST: (
+        "the request may have run; send an Idempotency-Key, or name its path in wrap_client(idempotent=) if "
+        "a repeat is safe"
     ),
     Reason.LAYERS: "its retries ran out in an earlier attempt of an outer layer, so it skipped most of them",
     Reason.BUDGET: "so many calls are failing that the retry budget held this one back",
     Reason.BREAKER: "the breaker is open",
     Reason.CONNECTION: "the channel did not connect in time",
-    Reason.COMMITTED: "the call had committed, so a retry could repeat or lose items; see policy.stream()",
+    Reason.COMMITTED: "the call had committed, so a retry could repeat or lose part of a stream",
     Reason.SPENT_INPUT: (
         "a file or an iterator that it uses may be half spent, or it is a compiled block whose inputs cannot "
         "be seen; make it inside the call, or pass idempotent=True if a repeat is safe"
@@ -86,7 +91,16 @@ def leave_record(error: BaseException, ran_out: bool, exhausted: tuple[Identity,
 
 
 def record_on(error: BaseException) -> GiveUp | None:
-    return vars(error).get(_ATTRIBUTE) or None
+    """Its own, or that of the response from which it was raised."""
+    state = vars(error)
+    return state.get(_ATTRIBUTE) or getattr(state.get("response"), "__dict__", {}).get(_ATTRIBUTE) or None
+
+
+def pass_record(error: BaseException, response: object) -> GiveUp | None:
+    """The caller gets `response` in place of `error`, and may raise an error of its own from that."""
+    if record := record_on(error):
+        vars(response)[_ATTRIBUTE] = record
+    return record
 
 
 def records_behind(error: BaseException, since: float) -> Iterator[GiveUp]:

@@ -1,4 +1,4 @@
-"""Effects that must not be repeated: how a send-once RPC tells every layer around it.
+"""Effects that must not be repeated: how a send-once RPC or a POST tells every layer around it.
 
 The RPC counts itself in each enclosing scope. A scope costs about as much as the rest of a first try,
 so attempts get one only once a module that can send such RPCs has been imported.
@@ -41,6 +41,12 @@ def claim(method: str) -> Callable[[], None]:
             )
     _count(scopes, method, 1)
     return lambda: _count(scopes, method, -1)
+
+
+def count_unscoped() -> None:
+    """Like `claim`, where there is no scope to tell."""
+    global _sent
+    _sent += 1
 
 
 def report_remote(method: str) -> None:

@@ -1,0 +1,190 @@
+"""Where a response's body has got to, and how to ask for the rest. No I/O."""
+
+import re
+from collections import OrderedDict
+from typing import Any
+
+from anew.retry.timing import clock
+
+_CONTENT_RANGE = re.compile(r"\s*bytes[ =]([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)\s*", re.IGNORECASE)
+
+_END_OF_EVENT = re.compile(rb"(?>\r\n|\r|\n){2}")
+_FIELD = re.compile(rb"(?:^|(?<=\r))(id|retry|data|event)(?:: ?([^\r\n]*)|(?=[\r\n]))", re.MULTILINE)
+_LONGEST_EVENT = 16 * 1024 * 1024
+_EVENTS_REMEMBERED = 1024
+_HEARTBEATS = (b"ping", b"heartbeat", b"keepalive", b"keep-alive")
+_LASTING = 1.0  # After a cut, a heartbeat is progress only on a connection that has lasted so many seconds.
+
+
+class CannotResumeError(Exception):
+    """The text says why. It never quotes the server."""
+
+
+def may_resume(response: Any) -> bool:
+    """A quick look, which `bookmark_of` completes."""
+    for _, name, value in response.headers._list:
+        if name == b"etag" or (name == b"content-type" and b"event-stream" in value.lower()):
+            return True
+    return False
+
+
+def bookmark_of(response: Any, *, streamed: bool) -> "ByteRange | EventStream | None":
+    """If it is the response to a GET, and a cut in its body could be mended."""
+    if response.is_closed or response.request.method != "GET":
+        return None
+    headers, status = response.headers, response.status_code
+    if _is_event_stream(response):
+        return (
+            EventStream(response)
+            if streamed and status == 200 and _encoding(response) == "identity"
+            else None
+        )
+    if not (headers.get("etag", "").startswith('"') and headers["etag"].isascii()):
+        return None  # A weak tag does not promise the same bytes.
+    if status == 200:
+        length = headers.get("content-length", "")
+        size = int(length) if length.isdecimal() and len(length) < 20 else None
+        return ByteRange(response, 0, size, size)
+    return ByteRange(response, *span) if status == 206 and (span := _span(response)) else None
+
+
+class ByteRange:
+    """Counts raw bytes, before they are decoded. `end` is where they stop, and `size` that of the file."""
+
+    delay = None
+
+    def __init__(self, response: Any, start: int, end: int | None, size: int | None) -> None:
+        self._version = _version(response)
+        self._offset, self._end, self._size = start, end, size
+        self._to_skip = 0
+
+    def take(self, chunk: bytes) -> bytes:
+        """The part of `chunk` that is new."""
+        if self._to_skip:
+            chunk, self._to_skip = chunk[self._to_skip :], max(0, self._to_skip - len(chunk))
+        self._offset += len(chunk)
+        if self._end is not None and self._offset > self._end:
+            raise CannotResumeError("the server sent more bytes than it had announced")
+        return chunk
+
+    def is_whole(self) -> bool:
+        return self._offset == self._end
+
+    def finish(self) -> bytes | None:
+        """A response has ended cleanly. Gives what is left to deliver, or `None` if more is to come."""
+        return b"" if self.is_whole() or (self._end is None and not self._to_skip) else None
+
+    def headers(self) -> dict[str, str]:
+        last = "" if self._end in (None, self._size) else self._end - 1
+        return {"Range": f"bytes={self._offset}-{last}", "If-Range": self._version[0]}
+
+    def accept(self, response: Any) -> None:
+        """Raise unless `response` goes on where the last one stopped."""
+        if response.status_code not in (200, 206):
+            raise CannotResumeError(f"the server answered {response.status_code}")
+        if _version(response) != self._version:
+            raise CannotResumeError("the file or its encoding has changed")
+        if response.status_code == 200:
+            if _encoding(response) != "identity":  # It may have been compressed afresh, to other bytes.
+                raise CannotResumeError("the server does not send ranges")
+            self._to_skip = self._offset
+            return
+        start, end, size = _span(response) or (None, 0, None)
+        if start != self._offset or (None not in (size, self._size) and size != self._size):
+            raise CannotResumeError("the server's Content-Range is not the one that was asked for")
+        self._to_skip, self._size = 0, size or self._size
+        self._end = self._end or self._size or end
+
+
+class EventStream:
+    """Passes on whole events only, and remembers enough of them to know a repeat."""
+
+    def __init__(self, response: Any) -> None:
+        self.delay: float | None = None  # What the server's `retry:` field asks for.
+        self._pending = bytearray()
+        self._last_id: bytes | None = None  # None while no event has been delivered.
+        self._first: int | None = None
+        self._recent: OrderedDict[int, None] = OrderedDict()
+        self._is_catching_up = self._has_ended = False
+        self._reopened = 0.0
+        self._ends_at_close = _ends_at_close(response)
+
+    def take(self, chunk: bytes) -> bytes:
+        pending, events, start = self._pending, [], 0
+        searched = max(0, len(pending) - 3)
+        pending += chunk
+        for match in _END_OF_EVENT.finditer(pending, searched):
+            events.append(bytes(pending[start : match.end()]))
+            start = match.end()
+        del pending[:start]
+        if len(pending) > _LONGEST_EVENT:
+            raise CannotResumeError(f"an event is longer than {_LONGEST_EVENT} bytes")
+        return b"".join([event for event in events if self._is_new(event)])
+
+    def is_whole(self) -> bool:
+        return self._has_ended
+
+    def finish(self) -> bytes | None:
+        """Where only the connection's end marks that of the body, half an event shows a cut."""
+        return None if self._ends_at_close and self._pending.strip() else bytes(self._pending)
+
+    def headers(self) -> dict[str, bytes]:
+        if self._last_id == b"":
+            raise CannotResumeError("the last event had no id of its own")
+        return {} if self._last_id is None else {"Last-Event-ID": self._last_id}
+
+    def accept(self, response: Any) -> None:
+        self._has_ended = response.status_code == 204  # That is how a server says that there is no more.
+        is_same = (
+            response.status_code == 200 and _is_event_stream(response) and _encoding(response) == "identity"
+        )
+        if not (is_same or self._has_ended):
+            raise CannotResumeError(f"the server answered {response.status_code}, with no event stream")
+        self._pending.clear()
+        self._reopened = clock.now()
+        self._is_catching_up, self._ends_at_close = True, _ends_at_close(response)
+
+    def _is_new(self, event: bytes) -> bool:
+        fields = dict(_FIELD.findall(event.removeprefix(b"\xef\xbb\xbf")))
+        if fields.get(b"retry", b"").isdigit():
+            self.delay = int(fields[b"retry"][:12]) / 1000
+        is_heartbeat = b"data" not in fields or fields.get(b"event", b"").lower() in _HEARTBEATS
+        if is_heartbeat and b"id" not in fields:
+            return not self._is_catching_up or clock.now() >= self._reopened + _LASTING
+        mark = hash(event.strip())
+        if self._is_catching_up:
+            if mark in self._recent and b"id" in fields:  # The server has gone back further than was asked.
+                return False
+            if mark == self._first or mark in self._recent:
+                raise CannotResumeError("the server has started the stream again")
+            self._is_catching_up = False
+        self._first = mark if self._first is None else self._first
+        self._recent[mark] = None
+        if len(self._recent) > _EVENTS_REMEMBERED:
+            self._recent.popitem(last=False)
+        # Without an id of its own, an event would come again after the id before it.
+        own_id = fields.get(b"id", b"").strip()
+        self._last_id = own_id if re.fullmatch(rb"[^\x00-\x1f\x7f]{1,4096}", own_id) else b""
+        return True
+
+
+def _is_event_stream(response: Any) -> bool:
+    return bool(response.headers.get("content-type", "").lower().lstrip().startswith("text/event-stream"))
+
+
+def _ends_at_close(response: Any) -> bool:
+    is_framed = "content-length" in response.headers or "transfer-encoding" in response.headers
+    return not is_framed and response.http_version != "HTTP/2"
+
+
+def _encoding(response: Any) -> str:
+    return response.headers.get("content-encoding", "").strip().lower() or "identity"
+
+
+def _version(response: Any) -> tuple[str, str]:
+    return response.headers.get("etag", ""), _encoding(response)
+
+
+def _span(response: Any) -> tuple[int, int, int | None] | None:
+    match = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
+    return match and (int(match[1]), int(match[2]) + 1, None if match[3] == "*" else int(match[3]))

@@ -1,0 +1,155 @@
+"""The client wrapper."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar
+from urllib.parse import unquote
+
+from anew import checks
+from anew.errors.readers.http_requests import SAFE_METHODS
+from anew.http import uploads
+from anew.http.bookmarks import may_resume
+from anew.http.hop import Hop
+from anew.http.io import Io, io_of
+from anew.http.plan import for_requests
+from anew.retry.drivers.choose import check_for_blocking
+from anew.retry.operation import Operation
+from anew.retry.options import Options
+from anew.retry.plan import Plan
+from anew.retry.policy import Policy, retrying
+from anew.retry.safety import effects
+from anew.retry.scope import current, enclosing
+from anew.retry.timing.runtime import Start, start_now
+
+C = TypeVar("C")
+
+_BUFFER_LIMIT = 256 * 1024
+_UNSET: Any = object()
+
+
+def wrap_client(
+    client: C,
+    policy: Policy | None = None,
+    *,
+    idempotent: str | Iterable[str] | bool = (),
+    buffer_limit: int = _BUFFER_LIMIT,
+) -> C:
+    """Give an httpx or httpx2 client retries, and return that same client.
+
+    Args:
+        policy: By default `retrying()`. One that names no `on` retries what `is_transient` accepts. No
+            policy's `on` makes it repeat a POST that may have run.
+        idempotent: The paths whose POSTs and PATCHes are safe to repeat, or `True` for all. In a path,
+            `*` or `{name}` stands for one segment.
+        buffer_limit: The bytes of a one-shot body that are kept for replay. Past it, the request commits.
+    """
+    io = io_of(client)
+    if isinstance(getattr(vars(client).get("send"), "__self__", None), _Sender):
+        raise ValueError("this client has anew's retries already; wrap it once, with all the options")
+    if not isinstance(policy, Policy | None):
+        raise TypeError(f"policy must be what retrying() returns, not {policy!r}")
+    options = (policy or retrying())._options
+    options.only_for_calls("a client", "until")
+    if io.blocking:
+        check_for_blocking(options)
+    sender = _Sender(io, options, _paths(idempotent), checks.count("buffer_limit", buffer_limit, least=0))
+    vars(client)["send"] = io.as_method(sender.send)
+    return client
+
+
+def _paths(idempotent: str | Iterable[str] | bool) -> re.Pattern[str] | bool:
+    if isinstance(idempotent, bool):
+        return idempotent
+    if not isinstance(idempotent, Iterable):
+        raise TypeError(f"idempotent must be a list of paths, or True; not {idempotent!r}")
+    patterns = []
+    for path in [idempotent] if isinstance(idempotent, str | bytes) else idempotent:
+        if not (isinstance(path, str) and re.fullmatch(r"/(?!/)[^?#\r\n]*", path.strip())):
+            raise ValueError(
+                f'idempotent takes paths such as "/graphql", with no host or query; got {path!r}'
+            )
+        parts = re.split(r"\*|\{[^/{}]*\}", path.strip().rstrip("/"))
+        patterns.append("[^/]+".join(re.escape(unquote(part)) for part in parts))
+    return re.compile(f"(?:{'|'.join(patterns)})/?") if patterns else False
+
+
+class _Sender:
+    def __init__(
+        self, io: Io, options: Options, paths: re.Pattern[str] | Literal[True, False], buffer_limit: int
+    ) -> None:
+        self._io, self._paths, self._buffer_limit = io, paths or options.idempotent, buffer_limit
+        self._options, self._operation = for_requests(options), Operation("HTTP")
+        self._default, self._bytes = io.library.USE_CLIENT_DEFAULT, io.library.ByteStream
+        plan = Plan(options, self._operation)
+        self._budget = plan.budget
+        self._needs_a_driver = plan.is_timed or options.breaker is not None or options.hedge_after is not None
+
+    async def send(
+        self, request: Any, *, stream: bool = False, auth: Any = _UNSET, follow_redirects: Any = _UNSET
+    ) -> Any:
+        """Stands in for the client's `send`. A plain first try goes round the driver, to save time."""
+        io = self._io
+        if auth is _UNSET:
+            auth = self._default
+        if self._needs_a_driver or current.get() is not None or type(request.stream) is not self._bytes:
+            return await self._follow(request, stream, auth, follow_redirects, None)
+        if request.method not in SAFE_METHODS:
+            effects.count_unscoped()
+        start, first = start_now(), None
+        try:
+            first = await io.send(request, stream=True, auth=auth, follow_redirects=False)
+            if first.status_code < 300 and not self._budget.listening:
+                if first.is_closed:
+                    return first
+                if request.method != "GET" or not may_resume(first):
+                    if not stream:
+                        await io.read(first)
+                    return first
+        except BaseException as error:
+            if first is not None:
+                await io.close(first)
+            if not isinstance(error, Exception):
+                raise
+            first = error
+        return await self._follow(request, stream, auth, follow_redirects, (first, start))
+
+    async def _follow(
+        self, request: Any, streamed: bool, auth: Any, follows: Any, first: tuple[Any, Start] | None
+    ) -> Any:
+        """Send a request, and those to which it is redirected, as httpx does."""
+        io = self._io
+        history: list[Any] = []
+        if follows is _UNSET or follows is self._default:
+            follows = io.client.follow_redirects
+        block = next((scope.options for scope in enclosing(current.get()) if scope.options), None)
+        options = self._options if block is None else self._adapted(block)
+        await uploads.keep_body(io, request, self._buffer_limit)
+        while True:
+            hop = Hop(io, self._operation, options, request, auth, is_safe=self._is_safe(request))
+            hop.first, first = first, None
+            response = await hop.send(streamed=streamed, follows=follows)
+            response.history = [*history, *response.history]
+            if not (follows and response.has_redirect_location):
+                return response
+            history, earlier, request = [*response.history, response], request, response.next_request
+            if request is None:
+                await io.close(response)
+                raise io.library.RemoteProtocolError("the redirect's Location is not a URL", request=earlier)
+            if len(history) > io.client.max_redirects:
+                raise io.library.TooManyRedirects("Exceeded maximum allowed redirects.", request=request)
+            response.next_request = None
+            if (request.url.scheme, request.url.netloc) != (earlier.url.scheme, earlier.url.netloc):
+                auth = io.library.Auth()  # It adds nothing, so only what httpx has copied goes elsewhere.
+
+    def _adapted(self, block: Options) -> Options:
+        """The policy of an enclosing `async with` block, whose own scope keeps its deadline."""
+        uncut = {"attempt_timeout": None, "hedge_after": None} if self._io.blocking else {}
+        return for_requests(Options({"timeout": None, "per": self._options.per, **uncut}, block))
+
+    def _is_safe(self, request: Any) -> bool:
+        paths = self._paths
+        if request.method in SAFE_METHODS or isinstance(paths, bool):
+            return paths is True or request.method in SAFE_METHODS
+        # A path may be written as it is given to the client, without that of its `base_url`.
+        path, base = request.url.path, self._io.client.base_url.path.rstrip("/")
+        return bool(paths.fullmatch(path) or (path.startswith(base) and paths.fullmatch(path[len(base) :])))

@@ -1,0 +1,178 @@
+"""One request with its retries. Each hop of a redirect is another."""
+
+from collections.abc import Awaitable
+from typing import Any
+
+from anew.errors.predicates import is_transient
+from anew.errors.readers.http import GAVE_UP_HEADER
+from anew.errors.readers.http_requests import has_key, requests_on
+from anew.errors.readers.trail import Trail
+from anew.errors.sources import read_own
+from anew.http import uploads
+from anew.http.bookmarks import CannotResumeError, bookmark_of
+from anew.http.downloads import Download, raise_earlier, read_ahead
+from anew.http.io import Io
+from anew.http.plan import RequestPlan
+from anew.retry.operation import Operation
+from anew.retry.options import Options
+from anew.retry.reporting import give_up
+from anew.retry.reporting.events import Reason
+from anew.retry.safety import effects
+from anew.retry.scope import Scope, of_this_attempt, time_left
+from anew.retry.timing.runtime import Start
+
+# Besides the refusals that pass, these say that the request has not been applied (RFC 9110, section 15).
+_NOT_APPLIED = (307, 308, 401, 407, 421)
+_OURS = "_anew_stands_for_response"  # On an error that takes a response through a driver.
+
+
+class Hop:
+    """`is_safe` says that the request has no effect, or the same one however often it is sent."""
+
+    first: tuple[Any, Start] | None = None  # The response or the error of a try that was made already.
+    _may_have_run = False
+
+    def __init__(
+        self, io: Io, operation: Operation, options: Options, request: Any, auth: Any, *, is_safe: bool
+    ) -> None:
+        self._io, self._operation, self._options = io, operation, options
+        self._request, self._auth, self._is_safe = request, auth, is_safe
+
+    async def send(self, *, streamed: bool, follows: bool) -> Any:
+        """The last response, with its body read unless it is `streamed`."""
+        self._streamed, self._follows = streamed, follows
+        # Two attempts cannot share a body, and a loser's open response would have nobody to close it.
+        may_hedge = (
+            self._is_safe and not streamed and type(self._request.stream) is self._io.library.ByteStream
+        )
+        try:
+            return await self._retry(self._attempt, may_hedge)
+        except Exception as error:
+            if not vars(error).pop(_OURS, False):
+                if self._may_have_run and not self._is_safe:
+                    effects.attach(error)
+                raise
+            response = vars(error)["response"]
+            self._mark_as_last(response, error)
+        if not streamed:
+            await self._io.read(response)
+        return response
+
+    def _retry(self, attempt: Any, may_hedge: bool = False) -> Awaitable[Any]:
+        options = self._options
+        if options.hedge_after is not None and not may_hedge:
+            options = Options({"hedge_after": None}, options)
+        plan = RequestPlan(options, self._operation, self._io.as_attempt(attempt), self._io.blocking)
+        plan.request = self._request
+        return self._io.retry(plan, self._request)
+
+    async def _attempt(self, request: Any) -> Any:
+        withdraw = (
+            None if self._is_safe else effects.claim(f"{request.method} {request.url.host}{request.url.path}")
+        )
+        response, scope = None, of_this_attempt()
+        try:
+            response = await self._exchange(request)
+            await self._take_body(response)
+        except BaseException as error:
+            had_no_effect = response is None and _shows_no_effect(error, request)
+            self._weigh(scope, error, had_no_effect)
+            if withdraw and had_no_effect:
+                withdraw()
+            if response is not None:
+                await self._io.close(response)
+            raise
+        if withdraw and response.status_code in _NOT_APPLIED:
+            withdraw()
+        return response
+
+    async def _exchange(self, request: Any) -> Any:
+        """Send the request once. An error status is raised, so that the policy can judge it."""
+        if self.first is None:
+            response = await self._transmit(request)
+        else:
+            (response, start), self.first = self.first, None
+            if isinstance(response, Exception):
+                await raise_earlier(self._io, response, start)
+        if response.status_code >= 400:
+            await read_ahead(self._io, response)
+            raise self._status_error(response)
+        return response
+
+    async def _transmit(self, request: Any) -> Any:
+        extensions = request.extensions
+        if (
+            self._io.blocking and (left := time_left()) is not None
+        ):  # Nothing else can end the attempt in time.
+            own = extensions.get("timeout") or self._io.client.timeout.as_dict()
+            limits = {
+                name: max(0.001, left if limit is None else min(limit, left)) for name, limit in own.items()
+            }
+            request.extensions = {**extensions, "timeout": limits}
+        try:
+            return await self._io.send(request, stream=True, auth=self._auth, follow_redirects=False)
+        finally:
+            if request.extensions is not extensions and self._io.blocking:
+                request.extensions = extensions
+
+    async def _take_body(self, response: Any) -> None:
+        io = self._io
+        is_passed = self._follows and response.next_request is not None
+        if is_passed:
+            await read_ahead(io, response)
+        elif bookmark := bookmark_of(response, streamed=self._streamed):
+            download = Download(io, response, bookmark, self._ask_for_the_rest, self._retry)
+            response.stream = io.stream_of(download, response.stream)
+        if is_passed or not self._streamed:
+            await io.read(response)
+
+    async def _ask_for_the_rest(self, headers: Any) -> Any:
+        first = self._request
+        request = self._io.library.Request(
+            "GET", first.url, headers=first.headers, stream=first.stream, extensions=first.extensions
+        )
+        request.headers.update(headers)
+        try:
+            return await self._exchange(request)
+        except self._io.library.HTTPStatusError as error:
+            if (status := error.response.status_code) >= 500 or read_own(error).transient:
+                raise
+        raise CannotResumeError(f"the server answered {status}")
+
+    def _weigh(self, scope: Scope, error: BaseException, had_no_effect: bool) -> None:
+        """Forbid the retry that the policy might allow, if it would be unsafe or of no use."""
+        request, record = self._request, give_up.record_on(error)
+        if not (had_no_effect or self._is_safe or has_key(request)):
+            scope.forbid_repeat(Reason.UNSAFE_REQUEST)
+        elif uploads.is_spent(request):
+            scope.forbid_repeat(Reason.COMMITTED)
+        elif record and record.ran_out:  # In resuming the download.
+            scope.forbid_repeat(Reason.ATTEMPTS)
+        elif self._options.on is is_transient and not self._may_have_run and read_own(error).status == 409:
+            scope.forbid_repeat(Reason.NOT_RETRYABLE)  # The conflict is not with an attempt of ours.
+        self._may_have_run = self._may_have_run or not had_no_effect
+
+    def _status_error(self, response: Any) -> Any:
+        error = self._io.library.HTTPStatusError(
+            f"the server answered {response.status_code}", request=response.request, response=response
+        )
+        vars(error)[_OURS] = True
+        return error
+
+    def _mark_as_last(self, response: Any, error: Exception) -> None:
+        """Tell the layers around that this response has had its retries, or must have none."""
+        record = give_up.pass_record(error, response)
+        is_in_doubt = self._may_have_run and not (self._is_safe or has_key(self._request))
+        # The SDKs of openai and anthropic send this header, and obey the one that is set here.
+        is_for_an_sdk = "x-stainless-retry-count" in self._request.headers
+        if is_for_an_sdk and (is_in_doubt or (record and record.ran_out)) and not read_own(error).refused:
+            response.headers.update({"x-should-retry": "false", GAVE_UP_HEADER: "1"})
+
+
+def _shows_no_effect(error: BaseException, request: Any) -> bool:
+    """Whether `error` is about this very request, and not a hook's, and shows that it has not run."""
+    if not isinstance(error, Exception):
+        trail = Trail(error)
+        return trail.was_connecting() and requests_on(trail)[-1:] == [request]
+    reading = read_own(error)
+    return reading.request is request and (reading.had_no_effect or reading.status in _NOT_APPLIED)

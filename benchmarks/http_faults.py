@@ -126,26 +126,27 @@ def play(row, client):
     return "ok" if client.got == (DATA if "download" in row.name else b"ok") else "WRONG"
 
 
-def one_connection(library):
-    return {"limits": library.Limits(max_connections=1), "timeout": library.Timeout(10, pool=0.05)}
+def pool_for(row, library):
+    size = 1 if row.prepare is pool_taken else 10
+    return {"limits": library.Limits(max_connections=size), "timeout": library.Timeout(10, pool=0.05)}
 
 
-def with_anew(http2, kind="httpx.Client", wait=0.1):
+def with_anew(row, http2, kind="httpx.Client", wait=0.1):
     wrap = partial(wrap_client, policy=retrying(wait=wait))
-    return driven(kind, wrap, http2=http2, **one_connection(import_module(kind.partition(".")[0])))
+    return driven(kind, wrap, http2=http2, **pool_for(row, import_module(kind.partition(".")[0])))
 
 
-def with_httpx_retries(http2):
+def with_httpx_retries(row, http2):
     from httpx_retries import Retry, RetryTransport
 
-    limits, timeout = one_connection(httpx).values()
+    limits, timeout = pool_for(row, httpx).values()
     inner = httpx.HTTPTransport(NO_TLS, http1=not http2, http2=http2, limits=limits)
     transport = RetryTransport(inner, Retry(total=4, backoff_factor=0.05, backoff_jitter=0))
     return driven("httpx.Client", lambda client: client, transport=transport, timeout=timeout)
 
 
 @contextmanager
-def with_urllib3(http2):
+def with_urllib3(row, http2):
     import urllib3
 
     class Pool:
@@ -184,7 +185,7 @@ def main():
             if (row.only_http2 and not http2) or (row.prepare is pool_taken and name == "urllib3"):
                 cells.append("")
                 continue
-            with connect(http2) as client:
+            with connect(row, http2) as client:
                 cells.append(play(row, client))
             scores[name].append(cells[-1] == row.right)
         print(f"{row.name:36}" + "".join(f"{cell:>15}" for cell in cells), flush=True)

@@ -116,7 +116,8 @@ def test_imports_point_one_way(layer, above):
 
 
 def test_the_demo_shows_real_rpcs_recovering():
-    assert "hello, world  [RPCs: 3]" in python("-m", "anew")
+    shown = python("-m", "anew")
+    assert "hello, world  [RPCs: 3]" in shown and "every byte just once  [requests: 3]" in shown
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name)

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
+from importlib.util import find_spec
 from typing import Any
 
 import grpc
@@ -18,6 +20,7 @@ from anew import (
     retrying,
 )
 from anew.grpc import Once, server_interceptor, wrap_channel
+from anew.http import wrap_client
 from anew.testing import Fault, inject_faults
 
 
@@ -105,6 +108,38 @@ async def lose_a_response(faults: Any, plain: grpc.aio.Channel, wrapped: grpc.ai
     return result == "paid" and len(charges) == 1
 
 
+async def cut_a_download() -> bool:
+    """Returns whether the wrapped client got the whole file."""
+    import httpx
+
+    data, asked = b"every byte just once", []
+
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """A file server whose connections all end after eight bytes."""
+        match = re.search(rb"range: bytes=(\d+)", (await reader.readuntil(b"\r\n\r\n")).lower())
+        asked.append(start := int(match[1]) if match else 0)
+        lines = [f"HTTP/1.1 {206 if start else 200} OK", 'ETag: "v1"', f"Content-Length: {len(data) - start}"]
+        lines += [f"Content-Range: bytes {start}-{len(data) - 1}/{len(data)}"] if start else []
+        writer.write("\r\n".join([*lines, "", ""]).encode() + data[start : start + 8])
+        writer.close()
+
+    print("\nAn HTTP server cuts every response after eight bytes.")
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        plain, wrapped = (httpx.AsyncClient(trust_env=False) for _ in range(2))
+        for label, client in (
+            ("without anew", plain),
+            ("with anew", wrap_client(wrapped, retrying(hooks=narrate))),
+        ):
+            asked.clear()
+            async with client:
+                try:
+                    result = (await client.get(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")).text
+                except httpx.TransportError as error:
+                    result = type(error).__name__
+            print(f"  {label + ':':15}{result}  [requests: {len(asked)}]")
+    return result == data.decode()
+
+
 async def main() -> int:
     logging.getLogger("anew").setLevel(logging.ERROR)
     faults = inject_faults()
@@ -126,6 +161,8 @@ async def main() -> int:
             wrong += result != expected
         wrong += not await lose_a_response(faults, plain, wrapped)
     await server.stop(1)
+    if find_spec("httpx"):
+        wrong += not await cut_a_download()
     return wrong
 
 

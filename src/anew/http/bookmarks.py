@@ -20,25 +20,23 @@ class CannotResumeError(Exception):
     """The text says why. It never quotes the server."""
 
 
-def may_resume(response: Any) -> bool:
-    """A quick look, which `bookmark_of` completes."""
-    for _, name, value in response.headers._list:
-        if name == b"etag" or (name == b"content-type" and b"event-stream" in value.lower()):
+def has_tag(response: Any) -> bool:
+    """A quick look, for `range_of`. httpx takes a microsecond to find that a header is absent."""
+    for row in response.headers._list:  # noqa: SIM110 - any() is slower
+        if row[1] == b"etag":
             return True
     return False
 
 
-def bookmark_of(response: Any, *, streamed: bool) -> "ByteRange | EventStream | None":
-    """If it is the response to a GET, and a cut in its body could be mended."""
-    if response.is_closed or response.request.method != "GET":
-        return None
+def is_event_stream(response: Any) -> bool:
+    """Whether its raw bytes are events."""
+    is_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+    return bool(is_events and response.status_code == 200 and _encoding(response) == "identity")
+
+
+def range_of(response: Any) -> "ByteRange | None":
+    """If the rest of its body could be asked for."""
     headers, status = response.headers, response.status_code
-    if _is_event_stream(response):
-        return (
-            EventStream(response)
-            if streamed and status == 200 and _encoding(response) == "identity"
-            else None
-        )
     if not (headers.get("etag", "").startswith('"') and headers["etag"].isascii()):
         return None  # A weak tag does not promise the same bytes.
     if status == 200:
@@ -57,6 +55,9 @@ class ByteRange:
         self._version = _version(response)
         self._offset, self._end, self._size = start, end, size
         self._to_skip = 0
+
+    def advance(self, size: int) -> None:
+        self._offset += size
 
     def take(self, chunk: bytes) -> bytes:
         """The part of `chunk` that is new."""
@@ -135,10 +136,7 @@ class EventStream:
 
     def accept(self, response: Any) -> None:
         self._has_ended = response.status_code == 204  # That is how a server says that there is no more.
-        is_same = (
-            response.status_code == 200 and _is_event_stream(response) and _encoding(response) == "identity"
-        )
-        if not (is_same or self._has_ended):
+        if not (is_event_stream(response) or self._has_ended):
             raise CannotResumeError(f"the server answered {response.status_code}, with no event stream")
         self._pending.clear()
         self._reopened = clock.now()
@@ -166,10 +164,6 @@ class EventStream:
         own_id = fields.get(b"id", b"").strip()
         self._last_id = own_id if re.fullmatch(rb"[^\x00-\x1f\x7f]{1,4096}", own_id) else b""
         return True
-
-
-def _is_event_stream(response: Any) -> bool:
-    return bool(response.headers.get("content-type", "").lower().lstrip().startswith("text/event-stream"))
 
 
 def _ends_at_close(response: Any) -> bool:

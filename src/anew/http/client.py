@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Literal, TypeVar
 from urllib.parse import unquote
 
 from anew import checks
 from anew.errors.readers.http_requests import SAFE_METHODS
 from anew.http import uploads
-from anew.http.bookmarks import may_resume
+from anew.http.bookmarks import has_tag, is_event_stream
 from anew.http.hop import Hop
-from anew.http.io import Io, io_of
+from anew.http.io import Body, FirstTry, Io, io_of
 from anew.http.plan import for_requests
 from anew.retry.drivers.choose import check_for_blocking
 from anew.retry.operation import Operation
@@ -19,12 +20,10 @@ from anew.retry.plan import Plan
 from anew.retry.policy import Policy, retrying
 from anew.retry.safety import effects
 from anew.retry.scope import current, enclosing
-from anew.retry.timing.runtime import Start, start_now
 
 C = TypeVar("C")
 
 _BUFFER_LIMIT = 256 * 1024
-_UNSET: Any = object()
 
 
 def wrap_client(
@@ -44,7 +43,7 @@ def wrap_client(
         buffer_limit: The bytes of a one-shot body that are kept for replay. Past it, the request commits.
     """
     io = io_of(client)
-    if isinstance(getattr(vars(client).get("send"), "__self__", None), _Sender):
+    if getattr(vars(client).get("send"), "__module__", None) == Io.__module__:
         raise ValueError("this client has anew's retries already; wrap it once, with all the options")
     if not isinstance(policy, Policy | None):
         raise TypeError(f"policy must be what retrying() returns, not {policy!r}")
@@ -53,7 +52,7 @@ def wrap_client(
     if io.blocking:
         check_for_blocking(options)
     sender = _Sender(io, options, _paths(idempotent), checks.count("buffer_limit", buffer_limit, least=0))
-    vars(client)["send"] = io.as_method(sender.send)
+    vars(client)["send"] = io.shell(sender)
     return client
 
 
@@ -84,46 +83,42 @@ class _Sender:
         self._budget = plan.budget
         self._needs_a_driver = plan.is_timed or options.breaker is not None or options.hedge_after is not None
 
-    async def send(
-        self, request: Any, *, stream: bool = False, auth: Any = _UNSET, follow_redirects: Any = _UNSET
-    ) -> Any:
-        """Stands in for the client's `send`. A plain first try goes round the driver, to save time."""
-        io = self._io
-        if auth is _UNSET:
-            auth = self._default
+    def is_plain(self, request: Any) -> bool:
         if self._needs_a_driver or current.get() is not None or type(request.stream) is not self._bytes:
-            return await self._follow(request, stream, auth, follow_redirects, None)
+            return False
         if request.method not in SAFE_METHODS:
             effects.count_unscoped()
-        start, first = start_now(), None
-        try:
-            first = await io.send(request, stream=True, auth=auth, follow_redirects=False)
-            if first.status_code < 300 and not self._budget.listening:
-                if first.is_closed:
-                    return first
-                if request.method != "GET" or not may_resume(first):
-                    if not stream:
-                        await io.read(first)
-                    return first
-        except BaseException as error:
-            if first is not None:
-                await io.close(first)
-            if not isinstance(error, Exception):
-                raise
-            first = error
-        return await self._follow(request, stream, auth, follow_redirects, (first, start))
+        return True
 
-    async def _follow(
-        self, request: Any, streamed: bool, auth: Any, follows: Any, first: tuple[Any, Start] | None
+    def is_final(self, response: Any, request: Any, streamed: bool, auth: Any) -> bool:
+        if response.status_code >= 300 or self._budget.listening:
+            return False
+        if request.method != "GET" or response.is_closed:
+            return True
+        if streamed and is_event_stream(response):
+            return False
+        if has_tag(response):
+            on_cut = partial(self._rest_of, response, request, auth)
+            response.stream = self._io.stream_of(None, response.stream, on_cut)
+        return True
+
+    def _rest_of(self, response: Any, request: Any, auth: Any, error: Exception, size: int) -> Body | None:
+        hop = Hop(self._io, self._operation, self._options, request, auth, is_safe=True)
+        return hop.rest_of(response, error, size)
+
+    async def send(
+        self, request: Any, streamed: bool, auth: Any, follows: Any, first: FirstTry | None
     ) -> Any:
         """Send a request, and those to which it is redirected, as httpx does."""
         io = self._io
         history: list[Any] = []
-        if follows is _UNSET or follows is self._default:
+        if follows is self._default:
             follows = io.client.follow_redirects
-        block = next((scope.options for scope in enclosing(current.get()) if scope.options), None)
+        scope = current.get()
+        block: Any = scope and next((outer.options for outer in enclosing(scope) if outer.options), None)
         options = self._options if block is None else self._adapted(block)
-        await uploads.keep_body(io, request, self._buffer_limit)
+        if type(request.stream) is not self._bytes:
+            await uploads.keep_body(io, request, self._buffer_limit)
         while True:
             hop = Hop(io, self._operation, options, request, auth, is_safe=self._is_safe(request))
             hop.first, first = first, None

@@ -10,8 +10,7 @@ from anew.http.bookmarks import ByteRange, CannotResumeError, EventStream
 from anew.http.io import Chunks, Io
 from anew.retry.reporting.events import Reason
 from anew.retry.scope import of_this_attempt
-from anew.retry.timing import cancellation, clock
-from anew.retry.timing.runtime import Start, start_now
+from anew.retry.timing import clock
 
 # For the body of an error or a redirect.
 _MOST_BYTES = 8 * 1024 * 1024
@@ -60,17 +59,11 @@ class _ReadAhead:
         """The connection has gone back already."""
 
 
-async def raise_earlier(io: Io, error: Exception, start: Start) -> NoReturn:
-    """Hand a driver the failure of an attempt that began at `start`, before the driver did."""
-    if not io.blocking:
-        await cancellation.raise_if_behind(error, *start[1:])
-    raise_again(error)
-
-
 class Download:
     """Each cut starts a run of its own, whose attempts ask for the rest and end at its first new byte.
 
     `ask(headers)` sends the request again with those headers, and `retry(attempt)` runs a driver.
+    `cut` is the error of a response that has been cut already.
     """
 
     def __init__(
@@ -80,28 +73,29 @@ class Download:
         bookmark: ByteRange | EventStream,
         ask: Callable[[Any], Awaitable[Any]],
         retry: Callable[[Any], Awaitable[Any]],
+        cut: Exception | None = None,
     ) -> None:
-        self._io, self._bookmark, self._ask, self._retry = io, bookmark, ask, retry
-        self._request, self._stream = response.request, response.stream
-        self._cut: tuple[Exception, Start] | None = None
+        self._io, self._bookmark, self._ask, self._retry, self._cut = io, bookmark, ask, retry, cut
+        self._request, self._stream = response.request, getattr(response.stream, "original", response.stream)
         self._has_ended = False
 
     async def open(self) -> Chunks:
-        self._chunks = self._io.chunks_of(self._stream)
+        if self._cut is None:
+            self._chunks = self._io.chunks_of(self._stream)
         return self._next_chunk
 
     async def close(self) -> None:
         await self._io.close(self._stream)
 
     async def _next_chunk(self) -> bytes | None:
-        start = start_now()
         try:
-            return await self._read()
+            if self._cut is None:
+                return await self._read()
         except CannotResumeError as reason:
             await self.close()
             raise self._failure(reason) from None
         except self._io.library.TransportError as error:
-            error.request, self._cut = self._request, (error, start)
+            self._cut = error
         await self.close()
         return None if self._bookmark.is_whole() else await self._retry(self._resume)
 
@@ -120,7 +114,7 @@ class Download:
     async def _resume(self, request: Any) -> bytes | None:
         try:
             if self._cut is not None:
-                await self._raise_cut()
+                self._raise_cut(self._cut)
             response = await self._ask(self._bookmark.headers())
             self._stream = response.stream
             self._bookmark.accept(response)
@@ -136,9 +130,8 @@ class Download:
             of_this_attempt().forbid_repeat(Reason.COMMITTED)
             raise self._failure(error) from None
 
-    async def _raise_cut(self) -> None:
-        assert self._cut is not None
-        (error, start), self._cut = self._cut, None
+    def _raise_cut(self, error: Exception) -> NoReturn:
+        self._cut = None
         try:
             self._bookmark.headers()
         except CannotResumeError:
@@ -146,7 +139,7 @@ class Download:
         if self._bookmark.delay:  # A hint is read from an error's causes.
             hint = RetryableError("the event stream's retry field", retry_after=self._bookmark.delay)
             hint.__cause__, error.__cause__ = error.__cause__, hint
-        await raise_earlier(self._io, error, start)
+        raise_again(error)
 
     def _failure(self, reason: CannotResumeError) -> Any:
         return self._io.library.RemoteProtocolError(

@@ -1,17 +1,19 @@
 """One request with its retries. Each hop of a redirect is another."""
 
 from collections.abc import Awaitable
+from functools import partial
 from typing import Any
 
+from anew.errors.chain import raise_again
 from anew.errors.predicates import is_transient
 from anew.errors.readers.http import GAVE_UP_HEADER
 from anew.errors.readers.http_requests import has_key, requests_on
 from anew.errors.readers.trail import Trail
 from anew.errors.sources import read_own
 from anew.http import uploads
-from anew.http.bookmarks import CannotResumeError, bookmark_of
-from anew.http.downloads import Download, raise_earlier, read_ahead
-from anew.http.io import Io
+from anew.http.bookmarks import CannotResumeError, EventStream, has_tag, is_event_stream, range_of
+from anew.http.downloads import Download, read_ahead
+from anew.http.io import FirstTry, Io
 from anew.http.plan import RequestPlan
 from anew.retry.operation import Operation
 from anew.retry.options import Options
@@ -19,7 +21,7 @@ from anew.retry.reporting import give_up
 from anew.retry.reporting.events import Reason
 from anew.retry.safety import effects
 from anew.retry.scope import Scope, of_this_attempt, time_left
-from anew.retry.timing.runtime import Start
+from anew.retry.timing import cancellation
 
 # Besides the refusals that pass, these say that the request has not been applied (RFC 9110, section 15).
 _NOT_APPLIED = (307, 308, 401, 407, 421)
@@ -29,7 +31,7 @@ _OURS = "_anew_stands_for_response"  # On an error that takes a response through
 class Hop:
     """`is_safe` says that the request has no effect, or the same one however often it is sent."""
 
-    first: tuple[Any, Start] | None = None  # The response or the error of a try that was made already.
+    first: FirstTry | None = None
     _may_have_run = False
 
     def __init__(
@@ -57,6 +59,13 @@ class Hop:
         if not streamed:
             await self._io.read(response)
         return response
+
+    def rest_of(self, response: Any, error: Exception, size: int) -> Download | None:
+        """What follows the `size` bytes of `response` that came before `error`, if it can be asked for."""
+        if not isinstance(error, self._io.library.TransportError) or (bookmark := range_of(response)) is None:
+            return None
+        bookmark.advance(size)
+        return Download(self._io, response, bookmark, self._ask_for_the_rest, self._retry, error)
 
     def _retry(self, attempt: Any, may_hedge: bool = False) -> Awaitable[Any]:
         options = self._options
@@ -91,9 +100,11 @@ class Hop:
         if self.first is None:
             response = await self._transmit(request)
         else:
-            (response, start), self.first = self.first, None
+            (response, task, cancels), self.first = self.first, None
             if isinstance(response, Exception):
-                await raise_earlier(self._io, response, start)
+                if not self._io.blocking:  # The driver began too late to see a cancellation of that try.
+                    await cancellation.raise_if_behind(response, task, cancels)
+                raise_again(response)
         if response.status_code >= 400:
             await read_ahead(self._io, response)
             raise self._status_error(response)
@@ -120,9 +131,12 @@ class Hop:
         is_passed = self._follows and response.next_request is not None
         if is_passed:
             await read_ahead(io, response)
-        elif bookmark := bookmark_of(response, streamed=self._streamed):
-            download = Download(io, response, bookmark, self._ask_for_the_rest, self._retry)
-            response.stream = io.stream_of(download, response.stream)
+        elif self._request.method == "GET" and not response.is_closed:
+            if self._streamed and is_event_stream(response):
+                download = Download(io, response, EventStream(response), self._ask_for_the_rest, self._retry)
+                response.stream = io.stream_of(download, response.stream)
+            elif has_tag(response):
+                response.stream = io.stream_of(None, response.stream, partial(self.rest_of, response))
         if is_passed or not self._streamed:
             await io.read(response)
 

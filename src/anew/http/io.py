@@ -4,7 +4,7 @@ The rest of this package is written once, as coroutines. For a blocking client t
 """
 
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from anew.retry.drivers.blocking import blocking, complete
 from anew.retry.drivers.call import calling
 from anew.retry.drivers.hedge import hedging
 from anew.retry.plan import Plan
+from anew.retry.timing.runtime import Task, running_task
 
 Chunks = Callable[[], Awaitable[bytes | None]]  # Gives the next chunk, or None at the end.
 
@@ -30,17 +31,72 @@ class Body(Protocol):
     async def close(self) -> None: ...
 
 
+# Given the error that has cut a stream and the bytes that came before it, it gives the rest, if it can.
+OnCut = Callable[[Exception, int], Body | None]
+
+# The response or the error of a try that was made without a driver, its task, and that task's `cancelling()`
+# count before it.
+FirstTry = tuple[Any, Task | None, int]
+
+
+class Sender(Protocol):
+    def is_plain(self, request: Any) -> bool:
+        """Whether its first try needs no driver."""
+
+    def is_final(self, response: Any, request: Any, streamed: bool, auth: Any) -> bool:
+        """Whether the response to such a try can go straight to the caller."""
+
+    async def send(
+        self, request: Any, streamed: bool, auth: Any, follows: Any, first: FirstTry | None
+    ) -> Any:
+        """Do all the rest."""
+
+
 class Io:
     """An async client's own operations. `library` is its package, httpx or httpx2."""
 
     blocking = False
     send: Callable[..., Awaitable[Any]]
+    stream_of: "type[_Stream]"  # Of a class that httpx accepts.
 
     def __init__(self, client: Any, library: Any) -> None:
         self.client, self.library, self.send = client, library, client.send
+        self.stream_of = _with_base(_AsyncStream, library.AsyncByteStream)
 
-    def as_method(self, send: Callable[..., Coroutine[Any, Any, Any]]) -> Any:
+    def shell(self, sender: Sender) -> Any:
+        """What stands in for the client's `send`. A plain first try goes round the driver, to save time."""
+        inner, default = self.send, self.library.USE_CLIENT_DEFAULT
+        is_plain, is_final = sender.is_plain, sender.is_final
+
+        async def send(
+            request: Any, *, stream: bool = False, auth: Any = default, follow_redirects: Any = default
+        ) -> Any:
+            if not is_plain(request):
+                return await sender.send(request, stream, auth, follow_redirects, None)
+            try:
+                task: Any = running_task()
+                cancels = task.cancelling()
+            except (RuntimeError, AttributeError):  # On trio.
+                task, cancels = None, 0
+            first = None
+            try:
+                first = await inner(request, stream=True, auth=auth, follow_redirects=False)
+                if is_final(first, request, stream, auth):
+                    if not stream:
+                        await first.aread()
+                    return first
+            except BaseException as error:
+                first = await self._failed(first, error)
+            return await sender.send(request, stream, auth, follow_redirects, (first, task, cancels))
+
         return send
+
+    async def _failed(self, response: Any, error: BaseException) -> Exception:
+        if response is not None:
+            await self.close(response)
+        if not isinstance(error, Exception):
+            raise error
+        return error
 
     def read(self, response: Any) -> Awaitable[Any]:
         reading: Awaitable[Any] = response.aread()
@@ -60,10 +116,6 @@ class Io:
 
         return next_chunk
 
-    def stream_of(self, body: Body, original: Any) -> Any:
-        """A stream that httpx accepts. Attributes that it lacks are those of the stream that it replaces."""
-        return _with_base(_AsyncStream, self.library.AsyncByteStream)(body, original)
-
     def retry(self, plan: Plan, request: Any) -> Awaitable[Any]:
         return (calling if plan.options.hedge_after is None else hedging)(plan)(request)
 
@@ -76,9 +128,29 @@ class BlockingIo(Io):
 
     def __init__(self, client: Any, library: Any) -> None:
         self.client, self.library, self.send = client, library, partial(_call, client.send)
+        self.stream_of = _with_base(_BlockingStream, library.SyncByteStream)
 
-    def as_method(self, send: Callable[..., Coroutine[Any, Any, Any]]) -> Any:
-        return _Completing(send)
+    def shell(self, sender: Sender) -> Any:
+        inner, default = self.client.send, self.library.USE_CLIENT_DEFAULT
+        is_plain, is_final = sender.is_plain, sender.is_final
+
+        def send(
+            request: Any, *, stream: bool = False, auth: Any = default, follow_redirects: Any = default
+        ) -> Any:
+            if not is_plain(request):
+                return complete(sender.send(request, stream, auth, follow_redirects, None))
+            first = None
+            try:
+                first = inner(request, stream=True, auth=auth, follow_redirects=False)
+                if is_final(first, request, stream, auth):
+                    if not stream:
+                        first.read()
+                    return first
+            except BaseException as error:
+                first = complete(self._failed(first, error))
+            return complete(sender.send(request, stream, auth, follow_redirects, (first, None, 0)))
+
+        return send
 
     async def read(self, response: Any) -> Any:
         return response.read()
@@ -89,14 +161,11 @@ class BlockingIo(Io):
     def chunks_of(self, stream: Any) -> Chunks:
         return partial(_call, next, iter(stream), None)
 
-    def stream_of(self, body: Body, original: Any) -> Any:
-        return _with_base(_BlockingStream, self.library.SyncByteStream)(body, original)
-
     async def retry(self, plan: Plan, request: Any) -> Any:
         return blocking(plan)(request)
 
     def as_attempt(self, attempt: Callable[[Any], Awaitable[Any]]) -> Any:
-        return _Completing(attempt)
+        return lambda request: complete(attempt(request))
 
 
 def io_of(client: object) -> Io:
@@ -114,42 +183,61 @@ async def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return function(*args, **kwargs)
 
 
-class _Completing:
-    """A plain function, made of a method whose coroutine never yields."""
-
-    def __init__(self, method: Any) -> None:
-        self._method, self.__self__ = method, method.__self__
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return complete(self._method(*args, **kwargs))
-
-
 class _Stream:
-    def __init__(self, body: Body, original: Any) -> None:
-        self.body, self._original = body, original
+    """Its chunks are those of `body`. Without one they are the original's, until that is cut.
+
+    Attributes that it lacks are the original's.
+    """
+
+    def __init__(self, body: Body | None, original: Any, on_cut: OnCut | None = None) -> None:
+        self.body, self.original, self._on_cut = body, original, on_cut
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_original"), name)
+        return getattr(object.__getattribute__(self, "original"), name)
+
+    def _go_on(self, error: Exception, size: int) -> Body:
+        self.body = self._on_cut and self._on_cut(error, size)
+        if self.body is None:
+            raise error
+        return self.body
 
 
 class _AsyncStream(_Stream):
     async def __aiter__(self) -> Any:
-        next_chunk = await self.body.open()
+        if (body := self.body) is None:
+            size = 0
+            try:
+                async for chunk in self.original:
+                    size += len(chunk)
+                    yield chunk
+                return
+            except Exception as error:
+                body = self._go_on(error, size)
+        next_chunk = await body.open()
         while (chunk := await next_chunk()) is not None:
             yield chunk
 
-    async def aclose(self) -> None:
-        await self.body.close()
+    def aclose(self) -> Any:
+        return self.original.aclose() if self.body is None else self.body.close()
 
 
 class _BlockingStream(_Stream):
     def __iter__(self) -> Any:
-        next_chunk = complete(self.body.open())
+        if (body := self.body) is None:
+            size = 0
+            try:
+                for chunk in self.original:
+                    size += len(chunk)
+                    yield chunk
+                return
+            except Exception as error:
+                body = self._go_on(error, size)
+        next_chunk = complete(body.open())
         while (chunk := complete(next_chunk())) is not None:
             yield chunk
 
     def close(self) -> None:
-        complete(self.body.close())
+        self.original.close() if self.body is None else complete(self.body.close())
 
 
 @cache

@@ -9,9 +9,7 @@ from anew.http.io import Chunks, Io
 async def keep_body(io: Io, request: Any, limit: int) -> None:
     """Give `request` a stream that starts again each time it is read."""
     stream = request.stream
-    if isinstance(stream, io.library.ByteStream) or isinstance(
-        getattr(stream, "body", None), _Rewound | _Kept
-    ):
+    if isinstance(getattr(stream, "body", None), _Rewound | _Kept):
         return
     if not isinstance(stream, io.library.SyncByteStream if io.blocking else io.library.AsyncByteStream):
         return  # httpx has an error for this.

@@ -8,10 +8,14 @@ import httpx
 import pytest
 
 from anew.testing import instant
+from tests.support.clients import origin as origin
+from tests.support.flaky import Flaky
 from tests.support.manual import ROOT, code_blocks
+from tests.support.origin import Step, file
 from tests.support.peers import no_settings_from_outside as no_settings_from_outside
 from tests.support.peers import peer
 from tests.support.postgres import postgres as postgres
+from tests.support.virtual import on_asyncio
 from tests.support.web import web as web
 
 pytestmark = pytest.mark.interop
@@ -28,29 +32,58 @@ def recipes():
 
 
 async def test_the_http_recipes_ride_through_resets(recipes, web):
-    done = 200, {}, b'{"done": true}'
-    async with httpx.AsyncClient(trust_env=False) as client:
-        with instant():
-            await recipes["get"](client, web.play("reset", (503, {"Retry-After": "1"})))
-            assert web.methods == ["GET"] * 3
-            await recipes["pay"](client, web.play("reset", 502), {"amount": 5}, "order-7")
-            assert web.methods == ["POST"] * 3
-            assert await recipes["finished"](client, web.play((200, {}, b'{"done": false}'), "reset", done))
-            assert web.methods == ["GET"] * 3
+    with instant(), peer("requests").Session() as blocking:
+        async with peer("aiohttp").ClientSession() as session:
+            assert await recipes["get"](session, web.play((503, {"Retry-After": "1"}), 502)) == b"{}"
+        recipes["pay"](blocking, web.play("reset", 502), {"amount": 5}, "order-7")
+        assert web.methods == ["POST"] * 3
+        async with httpx.AsyncClient(trust_env=False) as client:
+            steps = (200, {}, b'{"done": false}'), "reset", (200, {}, b'{"done": true}')
+            assert await recipes["finished"](client, web.play(*steps)) and web.methods == ["GET"] * 3
 
 
-async def test_the_llm_recipe_does_not_multiply_retries(recipes, web):
-    openai = peer("openai")
-    answer = json.dumps({"choices": [{"message": {"content": "42"}}]}).encode()
-    transport = openai.DefaultAsyncHttpxClient(trust_env=False)
-    async with openai.AsyncOpenAI(base_url=web.url, api_key="dummy", http_client=transport) as client:
+async def test_the_download_and_the_batch_are_whole(recipes, origin, tmp_path):
+    with instant():
+        await recipes["download"](origin.play(then=file(b"0123456789", cut=4)), tmp_path / "file")
+        responses = await recipes["fetch_all"]([origin.play(*[429] * 9)] * 3)
+    assert (tmp_path / "file").read_bytes() == b"0123456789" and all(each.is_success for each in responses)
+
+
+async def test_the_llm_recipe_retries_until_the_first_word_and_no_further(recipes, origin):
+    def stream(*items):
+        events = "".join(f"data: {json.dumps(item)}\n\n" for item in items)
+        return Step(200, {"content-type": "text/event-stream"}, events.encode())
+
+    openai, word = peer("openai"), {"choices": [{"delta": {"content": "42"}}]}
+    overload = {"error": {"code": "server_is_overloaded"}}
+    async with recipes["llm_client"](base_url=origin.url, api_key="dummy") as client:
         with instant():
-            web.play((429, {"retry-after-ms": "20000"}), (503, {"Retry-After": "1"}), (200, {}, answer))
-            assert await recipes["ask"](client, "model", "why?") == "42"
-            web.play(*[429] * 20)
-            with pytest.raises(openai.RateLimitError):
-                await recipes["ask"](client, "model", "why?")
-    assert len(web.methods) == 5
+            origin.play(Step(429, {"retry-after-ms": "20000"}), stream(overload), stream(word, word))
+            assert [text async for text in recipes["ask"](client, "model", "why?")] == ["42", "42"]
+            origin.play(stream(word, overload))
+            with pytest.raises(openai.APIError):
+                _ = [text async for text in recipes["ask"](client, "model", "why?")]
+    assert len(origin.requests) == 1
+
+
+@on_asyncio
+async def test_the_waits_depend_on_the_error(recipes):
+    flaky = Flaky(4, [ConnectionError(), ConnectionError(), TimeoutError(), ConnectionError()].pop)
+    await recipes["patient"].replace(jitter=None).call(flaky)
+    assert flaky.waits == [0.1, 30, 0.2, 0.4]
+
+
+async def test_the_transaction_recipes_ride_out_a_restart(recipes, postgres):
+    sql = peer("sqlalchemy")
+    engine = peer("sqlalchemy.ext.asyncio").create_async_engine(postgres.url.replace(":", "+asyncpg:", 1))
+    await recipes["execute"](engine, sql.text("CREATE TABLE accounts AS SELECT 1 AS id, 60 AS balance"))
+    async with peer("asyncpg").create_pool(postgres.url, min_size=1) as pool:
+        postgres.restart()  # The event loop is blocked meanwhile, so both pools are stale.
+        debit = sql.text("UPDATE accounts SET balance = balance - 5")
+        await asyncio.gather(recipes["withdraw"](pool, 1, 10), recipes["execute"](engine, debit))
+        assert await pool.fetchval("SELECT balance FROM accounts") == 45
+        await pool.execute("DROP TABLE accounts")
+    await engine.dispose()
 
 
 async def test_the_transaction_recipe_loses_no_update_and_never_overdraws(recipes, postgres):

@@ -212,6 +212,40 @@ async def test_a_statement_outside_a_transaction_is_sent_again_only_if_vouched_f
     await asyncpg_alone(postgres.url, "DO $$ BEGIN ASSERT (SELECT count(*) FROM u) <= 1; END $$")
 
 
+async def rolls_back(url):
+    connection = await peer("asyncpg").connect(url)
+    try:
+        await connection.execute("BEGIN; INSERT INTO u VALUES (1)")
+        await connection.execute("COMMIT")
+    except Exception:
+        await connection.execute("ROLLBACK")
+        raise
+    finally:
+        connection.terminate()
+
+
+async def rewords(url):
+    try:
+        await run(with_asyncpg, url, "INSERT INTO u VALUES (1)")
+    except peer("asyncpg").PostgresError:
+        raise ConnectionError("the database has gone") from None
+
+
+async def pipelines(url):
+    async with with_psycopg(url) as execute, execute.__self__.pipeline(), execute.__self__.transaction():
+        await execute("INSERT INTO u VALUES (1)")
+
+
+@pytest.mark.parametrize("work", [rolls_back, rewords, pipelines])
+async def test_a_lost_commit_stays_in_doubt_whatever_error_follows_it(work, postgres):
+    await asyncpg_alone(postgres.url, "DROP TABLE IF EXISTS u; CREATE TABLE u (n int)")
+    async with Proxy(postgres.port) as proxy:
+        proxy.lose_reply_to(b"COMMIT")
+        url = postgres.url.replace(str(postgres.port), str(proxy.port))
+        assert "COMMIT" in note(await failure(retrying(on=is_transient, wait=0).call(work, url)))
+    await asyncpg_alone(postgres.url, "DO $$ BEGIN ASSERT (SELECT count(*) FROM u) <= 1; END $$")
+
+
 async def test_a_failure_as_the_pool_takes_back_a_connection_comes_after_the_commit(postgres):
     async with Proxy(postgres.port) as proxy:
         url = postgres.url.replace(str(postgres.port), str(proxy.port))

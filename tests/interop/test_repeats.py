@@ -44,6 +44,11 @@ async def gathered(work):
     await asyncio.gather(work())
 
 
+async def after_a_gather(work):
+    await asyncio.gather()
+    await work()
+
+
 # Each with whether its error always shows the request.
 SPELLINGS = {
     "attempt_timeout": (cut, True),
@@ -56,6 +61,7 @@ SPELLINGS = {
     "timeout": (lambda policy, work: policy.call(timeout, work), True),
     "wait_for": (lambda policy, work: policy.call(lambda: asyncio.wait_for(work(), LIMIT)), True),
     "fail_after": (lambda policy, work: policy.call(fail_after, work), True),
+    "after a gather": (lambda policy, work: cut(policy, partial(after_a_gather, work)), True),
     "a task group": (lambda policy, work: cut(policy, partial(in_a_group, work)), False),
     "gather": (lambda policy, work: cut(policy, partial(gathered, work)), False),
     "gather, returned": (lambda policy, work: cut(policy, lambda: asyncio.gather(work())), False),
@@ -183,3 +189,12 @@ async def test_an_error_that_names_no_request_is_judged_by_the_one_behind_it(rea
 async def test_the_cut_receipt_of_a_post_does_not_send_the_post_again(name, web):
     await failure(POLICY.call(client(name), web.play((303, {"Location": "/receipt"}), "cut_body"), "POST"))
     assert web.methods == ["POST", "GET"]
+
+
+@pytest.mark.parametrize(("method", "transient"), [("GET", True), ("POST", False)])
+def test_a_status_on_which_urllib3_has_given_up_is_judged_like_any_other(method, transient, web):
+    requests, retry = peer("requests"), peer("urllib3").Retry(0, status_forcelist=[502], allowed_methods=None)
+    with requests.Session() as session, pytest.raises(requests.exceptions.RetryError) as caught:
+        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
+        session.request(method, web.play(502))
+    assert is_transient(caught.value) is transient

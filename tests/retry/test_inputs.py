@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import csv
 import dataclasses
 import io
 import itertools
@@ -11,6 +12,7 @@ import sqlite3
 import sys
 import tempfile
 import urllib.request
+import zipfile
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -227,13 +229,82 @@ def test_an_attribute_that_the_code_does_not_name_is_left_alone():
     assert not is_spent(owner, lambda owner: (owner.size, owner.file.name, next(owner.file)))
 
 
+class Base:
+    shared = moved()
+
+    def __init__(self):
+        self._file = moved()
+
+    @property
+    def file(self):
+        return self._file
+
+    def send(self):
+        return print(self._file)
+
+    def greet(self):
+        return "hello"
+
+    @classmethod
+    def send_shared(cls):
+        return print(cls.shared)
+
+
+class Child(Base):
+    def send(self):
+        return super().send()
+
+
+def test_the_methods_and_properties_that_the_code_names_are_followed():
+    for code in lambda it: it.send(), lambda it: print(it.file), lambda it: it.send_shared():
+        assert is_spent(Child(), code)
+    assert inputs.of_call(Child().send, (), {}) and inputs.of_call(Child.send_shared, (), {})
+    assert not is_spent(Child(), lambda it: it.greet())
+
+
+def test_a_file_that_the_code_rewinds_first_is_not_spent():
+    file = moved()
+    assert not is_spent(None, lambda _: (file.seek(0), print(file)))
+    assert is_spent(None, lambda _: (print(file), file.seek(0)))
+    assert is_spent(None, lambda _: (file.seek(1), print(file)))
+
+
+def test_a_writer_is_spent_if_the_code_writes_to_it(stack):
+    rows, archive = csv.writer(io.StringIO()), stack.enter_context(zipfile.ZipFile(io.BytesIO(), "w"))
+    assert is_spent(rows, lambda rows: rows.writerow("a")) and is_spent(archive, lambda it: it.writestr("a"))
+    assert not is_spent(archive, lambda archive: archive.namelist())
+
+
+@on_both
+async def test_a_lambda_does_not_lose_the_item_that_it_took():
+    flaky, batches = Flaky(1), iter("ab")
+    with pytest.raises(RetryableError):
+        await retrying().call(lambda: flaky(next(batches)))
+    assert list(batches) == ["b"]
+
+
+@on_both
+async def test_what_comes_after_the_failing_line_has_not_run():
+    flaky, out = Flaky(2), io.StringIO("header")
+    out.read()
+
+    @retrying
+    async def export():
+        text = await flaky()
+        out.write(text)
+
+    await export()
+    assert out.getvalue() == "headerok"
+
+
 def test_output_is_spent_unless_it_is_a_log(tmp_path, stack):
     names = {"app.log": "a", "rows.csv": "w", "rows.jsonl": "a", "image.png": "wb"}
     files = [stack.enter_context((tmp_path / name).open(mode)) for name, mode in names.items()]
     assert not any(map(is_spent, files))
     for file in files:
         file.write(b"x" if "b" in file.mode else "x")
-    assert list(map(is_spent, [*files, sys.stderr])) == [False, True, True, True, False]
+    assert [is_spent({"to": file}) for file in (*files, sys.stderr)] == [False, True, True, True, False]
+    assert is_spent(files[0])  # An argument of its own is more likely where a download goes.
 
 
 async def test_a_cursor_or_a_connection_is_input_only_where_the_code_does_not_ask_first(stack):
@@ -281,6 +352,17 @@ def test_a_django_request_is_spent_only_if_its_body_is_gone():
     assert not any(map(is_spent, [get, cached, streamed, form]))
     streamed.read(1), form.FILES["f"].read(1)
     assert is_spent(streamed) and is_spent(form)
+
+
+@pytest.mark.interop
+def test_flasks_request_is_judged_by_what_it_stands_for():
+    local, test, wrappers = peer("werkzeug.local"), peer("werkzeug.test"), peer("werkzeug.wrappers")
+    real = wrappers.Request(test.create_environ(method="POST", data={"f": (io.BytesIO(b"ab"), "a")}))
+    request = local.LocalProxy(lambda: real)
+    with real:
+        real.files["f"].read(1)
+        assert not is_spent(request, lambda request: request.headers["Host"])
+        assert is_spent(request, lambda request: print(request.files["f"]))
 
 
 def test_the_search_is_bounded_and_refuses_where_it_fails():

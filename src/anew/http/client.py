@@ -51,8 +51,10 @@ def wrap_client(
     options.only_for_calls("a client", "until")
     if io.blocking:
         check_for_blocking(options)
-    sender = _Sender(io, options, _paths(idempotent), checks.count("buffer_limit", buffer_limit, least=0))
-    vars(client)["send"] = io.shell(sender)
+    requester = _Requester(
+        io, options, _paths(idempotent), checks.count("buffer_limit", buffer_limit, least=0)
+    )
+    vars(client)["send"] = io.shell(requester)
     return client
 
 
@@ -72,7 +74,7 @@ def _paths(idempotent: str | Iterable[str] | bool) -> re.Pattern[str] | bool:
     return re.compile(f"(?:{'|'.join(patterns)})/?") if patterns else False
 
 
-class _Sender:
+class _Requester:
     def __init__(
         self, io: Io, options: Options, paths: re.Pattern[str] | Literal[True, False], buffer_limit: int
     ) -> None:

@@ -39,7 +39,7 @@ OnCut = Callable[[Exception, int], Body | None]
 FirstTry = tuple[Any, Task | None, int]
 
 
-class Sender(Protocol):
+class Requester(Protocol):
     def is_plain(self, request: Any) -> bool:
         """Whether its first try needs no driver."""
 
@@ -63,16 +63,16 @@ class Io:
         self.client, self.library, self.send = client, library, client.send
         self.stream_of = _with_base(_AsyncStream, library.AsyncByteStream)
 
-    def shell(self, sender: Sender) -> Any:
+    def shell(self, requester: Requester) -> Any:
         """What stands in for the client's `send`. A plain first try goes round the driver, to save time."""
         inner, default = self.send, self.library.USE_CLIENT_DEFAULT
-        is_plain, is_final = sender.is_plain, sender.is_final
+        is_plain, is_final = requester.is_plain, requester.is_final
 
         async def send(
             request: Any, *, stream: bool = False, auth: Any = default, follow_redirects: Any = default
         ) -> Any:
             if not is_plain(request):
-                return await sender.send(request, stream, auth, follow_redirects, None)
+                return await requester.send(request, stream, auth, follow_redirects, None)
             try:
                 task: Any = running_task()
                 cancels = task.cancelling()
@@ -87,7 +87,7 @@ class Io:
                     return first
             except BaseException as error:
                 first = await self._failed(first, error)
-            return await sender.send(request, stream, auth, follow_redirects, (first, task, cancels))
+            return await requester.send(request, stream, auth, follow_redirects, (first, task, cancels))
 
         return send
 
@@ -130,15 +130,15 @@ class BlockingIo(Io):
         self.client, self.library, self.send = client, library, partial(_call, client.send)
         self.stream_of = _with_base(_BlockingStream, library.SyncByteStream)
 
-    def shell(self, sender: Sender) -> Any:
+    def shell(self, requester: Requester) -> Any:
         inner, default = self.client.send, self.library.USE_CLIENT_DEFAULT
-        is_plain, is_final = sender.is_plain, sender.is_final
+        is_plain, is_final = requester.is_plain, requester.is_final
 
         def send(
             request: Any, *, stream: bool = False, auth: Any = default, follow_redirects: Any = default
         ) -> Any:
             if not is_plain(request):
-                return complete(sender.send(request, stream, auth, follow_redirects, None))
+                return complete(requester.send(request, stream, auth, follow_redirects, None))
             first = None
             try:
                 first = inner(request, stream=True, auth=auth, follow_redirects=False)
@@ -148,7 +148,7 @@ class BlockingIo(Io):
                     return first
             except BaseException as error:
                 first = complete(self._failed(first, error))
-            return complete(sender.send(request, stream, auth, follow_redirects, (first, None, 0)))
+            return complete(requester.send(request, stream, auth, follow_redirects, (first, None, 0)))
 
         return send
 

@@ -108,7 +108,7 @@ class RunState:
         # A thread that a timeout has left behind may yet move a file that it has not touched so far.
         moved_only = not (self.reading.timed_out and self.reading.doubt is Doubt.UNSEEN)
         if function is not None:
-            spent = inputs.of_call(function, self.args, self.kwargs, moved_only=moved_only)
+            spent = inputs.of_call(function, self.args, self.kwargs, failure.error, moved_only=moved_only)
         else:
             spent = inputs.of_block(failure.captures, moved_only=moved_only)
         return Reason.SPENT_INPUT if spent else None

@@ -1,5 +1,6 @@
 """The errors of httpx, aiohttp, requests and urllib, and of openai's, anthropic's and Google's SDKs."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -207,6 +208,12 @@ def _read_requests_tunnel(error: Any) -> Reading:
     return reading if reading.code or reading.timed_out else _read_tunnel(error)
 
 
+def _read_requests_retries(error: Any) -> Reading:
+    """urllib3's own retries of a status have run out. Only the text has that status."""
+    match = re.search(r"too many ([0-9]{3}) error", str(error.args[0].reason))
+    return _answered(error, int(match[1]), None, [error.request]) if match else NOTHING
+
+
 READERS: dict[str, Reader] = {
     **{f"{package}.{name}": reader for package in ("httpx", "httpx2") for name, reader in _HTTPX.items()},
     "openai.APIError": _read_sdk_event,
@@ -222,6 +229,7 @@ READERS: dict[str, Reader] = {
     "aiohttp.ClientSSLError": lambda error: Reading(False, "SSL_ERROR_SSL"),
     "aiohttp.ServerFingerprintMismatch": lambda error: NOTHING,
     "requests.HTTPError": _read_response,
+    "requests.RetryError": _read_requests_retries,
     "requests.Timeout": _read_requests_connection,
     "requests.ConnectionError": _read_requests_connection,
     "requests.ChunkedEncodingError": _read_requests_connection,

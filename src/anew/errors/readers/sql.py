@@ -1,13 +1,12 @@
 """The errors of asyncpg, psycopg, sqlite3 and SQLAlchemy."""
 
-import dis
 import re
 import socket
 from types import FrameType
 from typing import Any
 
 from anew.errors.readers.table import Reader, find
-from anew.errors.readers.trail import SQL, Trail, package_of
+from anew.errors.readers.trail import SQL, Trail, entries_of, is_cleaning_up, package_of, words_at
 from anew.errors.reading import NOTHING, THROTTLED, TIMED_OUT, TRANSIENT, Doubt, Reading
 
 # With these the server says that it has rolled back or turned the session away, even in answer to a COMMIT.
@@ -48,6 +47,7 @@ _UNSENT = re.compile(r"connection is closed|cannot switch to state|Connection\.t
 _COMMITS = {"commit", "__commit", "_commit_gen", "do_commit"}
 _AFTER_COMMIT = {"release", "refresh", "_load_expired"}  # asyncpg's pool, and the reloading of an ORM's row.
 _COMMIT_TEXT = re.compile(r"(^|;)\s*(commit|end)\b", re.IGNORECASE)
+_ROLLBACK_TEXT = re.compile(r"\A\s*(begin|rollback)\s*;?\s*\Z", re.IGNORECASE)
 
 _SQLITE_CODES = {5: "SQLITE_BUSY", 6: "SQLITE_LOCKED"}
 
@@ -55,36 +55,45 @@ _SQLITE_CODES = {5: "SQLITE_BUSY", 6: "SQLITE_LOCKED"}
 def doubt_after_loss(error: BaseException, trail: Trail, *, timed_out: bool = False) -> Doubt | None:
     """A lost connection takes its transaction with it. After a timeout, the server may still be at work."""
     frames = trail.within(SQL)
-    if _is_after_commit(error, frames) or any(map(_is_committing, frames)):
+    if any(map(_is_committing, frames)):
         return Doubt.COMMIT
+    if doubt := _doubt_from_before(error, frames):
+        return doubt
     if trail.was_connecting() or (not timed_out and _is_in_transaction(frames)):
         return None
     return Doubt.STATEMENT
 
 
-def _is_after_commit(error: BaseException, frames: list[FrameType]) -> bool:
-    if _AFTER_COMMIT.isdisjoint(frame.f_code.co_name for frame in frames):
-        return False
-    # A connection also goes back to its pool after a failure, which then has the last word.
-    exits = (frame for frame in frames if frame.f_code.co_qualname == "PoolAcquireContext.__aexit__")
-    earlier = next((frame.f_locals.get("exc_val") for frame in exits), None)
+def _doubt_from_before(error: BaseException, frames: list[FrameType]) -> Doubt | None:
+    """A rollback or a clean-up may fail after an earlier error of the same call, or after a COMMIT."""
+    earlier = error.__context__ if is_cleaning_up(error) else None
+    if earlier is not None and SQL.isdisjoint((trail := Trail(earlier)).frames):
+        earlier = None
+    if earlier is None:
+        is_late = not _AFTER_COMMIT.isdisjoint(frame.f_code.co_name for frame in frames)
+        return Doubt.COMMIT if is_late else None
     reader = find(READERS, type(earlier))
-    reading = reader(earlier) if reader and earlier is not error else NOTHING
-    return not reading.transient or reading.doubt is not None
+    doubt = reader(earlier).doubt if reader else doubt_after_loss(earlier, trail)
+    # A failed ROLLBACK shows that the statement before it was in a transaction.
+    return None if doubt is Doubt.STATEMENT and _is_in_transaction(frames) else doubt
 
 
 def _is_committing(frame: FrameType) -> bool:
+    in_pipeline = frame.f_globals["__name__"].startswith("psycopg._pipeline")  # A COMMIT may be queued there.
+    return in_pipeline or frame.f_code.co_name in _COMMITS or _is_sending(frame, _COMMIT_TEXT)
+
+
+def _is_sending(frame: FrameType, pattern: re.Pattern[str]) -> bool:
     statements = map(frame.f_locals.get, ("query", "statement"))
-    return frame.f_code.co_name in _COMMITS or any(
-        isinstance(text, str) and _COMMIT_TEXT.search(text) for text in statements
-    )
+    return any(isinstance(text, str) and pattern.search(text) for text in statements)
 
 
 def _is_in_transaction(frames: list[FrameType]) -> bool:
     autocommits = []
     for frame in frames:
         owner: Any = frame.f_locals.get("self")
-        if frame.f_globals["__name__"] in ("asyncpg.transaction", "psycopg.transaction"):
+        is_bracket = frame.f_globals["__name__"] in ("asyncpg.transaction", "psycopg.transaction")
+        if is_bracket or _is_sending(frame, _ROLLBACK_TEXT):
             return True  # Its BEGIN or its ROLLBACK has failed. asyncpg's does once the connection is lost.
         if hasattr(type(owner), "_is_autocommit_isolation"):  # SQLAlchemy's connection.
             autocommits.append(owner._is_autocommit_isolation())
@@ -110,8 +119,7 @@ def _read_sqlstate(error: Any, outer: Any) -> Reading:
 
 
 def _undone(outer: Any, code: str | None, *, throttled: bool = False) -> Reading:
-    is_late = _is_after_commit(outer, Trail(outer).within(SQL))
-    return Reading(True, code, doubt=Doubt.COMMIT if is_late else None, throttled=throttled)
+    return Reading(True, code, doubt=_doubt_from_before(outer, Trail(outer).within(SQL)), throttled=throttled)
 
 
 def _read_asyncpg(error: Any, outer: Any = None) -> Reading:
@@ -139,12 +147,8 @@ def _read_sqlite(error: Any, outer: Any = None) -> Reading:
     code = _SQLITE_CODES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
     if code is None and str(error) != "database is locked":
         return NOTHING
-    entry = outer.__traceback__
-    while entry is not None and entry.tb_next is not None:
-        entry = entry.tb_next
     # sqlite3 is written in C and has no frames, so its caller's line must tell.
-    line = [] if entry is None else dis.get_instructions(entry.tb_frame.f_code)
-    words = [str(each.argval).lower() for each in line if each.positions.lineno == entry.tb_lineno]  # type: ignore[union-attr]
+    words = [word for entry in list(entries_of(outer))[-1:] for word in words_at(entry)]
     if any(word.startswith(("commit", "executescript")) for word in words) or any(
         map(_is_committing, Trail(outer).within(SQL))
     ):

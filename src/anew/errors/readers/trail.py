@@ -3,8 +3,9 @@
 These are other libraries' private names. A reader that does not find what it looks for must doubt.
 """
 
+import dis
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, TracebackType
 
 HTTP = frozenset(
     {"aiohttp", "anthropic", "http", "httpcore", "httpcore2", "httpx", "httpx2", "openai", "requests"}
@@ -67,3 +68,38 @@ def _is_wrapped(context: BaseException) -> bool:
     return not isinstance(context, Exception) or (
         caught is not None and package_of(caught.tb_frame) in _LIBRARIES
     )
+
+
+def entries_of(error: BaseException) -> Iterator[TracebackType]:
+    entry = error.__traceback__
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next
+
+
+def is_cleaning_up(error: BaseException) -> bool:
+    """Whether it was raised while a frame that it has left was handling the error that is its context."""
+    handler = _handler_of_context(error)
+    return handler is not None and any(entry.tb_frame is handler for entry in entries_of(error))
+
+
+def is_rewording(error: BaseException) -> bool:
+    """Whether the user's code raised it in the very frame that was handling the error that is its context."""
+    handler = _handler_of_context(error)
+    if handler is None or package_of(handler) in _LIBRARIES:
+        return False
+    return [entry.tb_frame for entry in entries_of(error)][-1:] == [handler]
+
+
+def _handler_of_context(error: BaseException) -> FrameType | None:
+    caught = None if error.__context__ is None else error.__context__.__traceback__
+    return None if caught is None else caught.tb_frame
+
+
+def words_at(entry: TracebackType) -> list[str]:
+    """The names and the constants of the expression that a frame was evaluating, in lower case."""
+    code = entry.tb_frame.f_code
+    instructions = [(each, each.positions) for each in dis.get_instructions(code) if each.positions]
+    last = next((at.end_lineno for each, at in instructions if each.offset >= entry.tb_lasti), None)
+    lines = range(entry.tb_lineno, max(entry.tb_lineno, last or 0) + 1)
+    return [str(each.argval).lower() for each, at in instructions if at.lineno in lines]

@@ -37,7 +37,10 @@ _WHY: dict[Reason | Doubt, str] = {
     Reason.BUDGET: "so many calls are failing that the retry budget held this one back",
     Reason.BREAKER: "the breaker is open",
     Reason.CONNECTION: "the channel did not connect in time",
-    Reason.COMMITTED: "the call had committed, so a retry could repeat or lose part of a stream",
+    Reason.COMMITTED: (
+        "the call had committed, so a retry could repeat or lose part of a stream; a generator of your own "
+        "can resume with policy.stream()"
+    ),
     Reason.SPENT_INPUT: (
         "a file or an iterator that it uses may be half spent, or it is a compiled block whose inputs cannot "
         "be seen; make it inside the call, or pass idempotent=True if a repeat is safe"

@@ -63,6 +63,8 @@ UNRESUMABLE = {
     "another encoding": file(DATA, content_encoding="gzip"),
     "a wrong offset": part(101, 5000),
     "a wrong size": part(100, 6000, 6000, DATA + OTHER),
+    "a whole file of another size": Step(200, {"etag": '"v1"'}, OTHER + OTHER),
+    "a whole file of no stated size": Step(200, {"etag": '"v1"'}, [OTHER]),
     "too many bytes": Step(206, part(100, 5000).headers, DATA[100:] + b"more"),
     "a broken Content-Range": Step(206, {"etag": '"v1"', "content-range": "bytes " + "9" * 5000}),
     "a redirect": Step(302, {"location": "/"}),
@@ -92,6 +94,12 @@ def test_without_progress_the_attempts_run_out_once(http, origin, streamed):
     with pytest.raises(http.library.RemoteProtocolError) as caught:
         http.send("GET", origin.play(file(DATA, cut=100), then=file(DATA, cut=0)), streamed=streamed)
     assert len(origin.requests) == 5 and "5 attempts" in caught.value.__notes__[0]
+
+
+def test_a_part_of_a_file_of_unknown_size_does_not_pass_for_its_end(http, origin):
+    url = origin.play(Step(200, {"etag": '"v1"'}, [DATA], cut=100), part(100, 200, "*"))
+    with pytest.raises(http.library.RemoteProtocolError, match="how long"):
+        http.send("GET", url, streamed=True)
 
 
 def test_memory_stays_flat(origin):
@@ -141,6 +149,27 @@ def test_an_event_without_an_id_cannot_be_resumed_after(http, origin, tail, resu
     with nullcontext() if resumes else pytest.raises(http.library.RemoteProtocolError):
         http.send("GET", url, streamed=True)
     assert http.got == event(0) + tail and len(origin.requests) == 1 + resumes
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_passed_on"),
+    [
+        (b"retry: 1\n", b"retry: 2\n", False),
+        (b": at 1\n", b": at 2\n", False),
+        (b"data: hello\n\n", b"data: hello\n\n", False),
+        (b"data: hello 1\n\n", b"data: hello 2\n\n", True),
+        (b"", b"event: refresh\n\n", True),
+    ],
+)
+def test_what_opens_each_connection_hides_no_repeat(http, origin, first, second, is_passed_on):
+    steps = Step(200, EVENTS, [first + event(0)], cut=99), Step(200, EVENTS, [second + event(0) + event(1)])
+    http.send("GET", origin.play(*steps), streamed=True)
+    assert http.got == first + event(0) + second * is_passed_on + event(1)
+
+
+def test_an_event_is_not_held_for_the_end_of_its_crlf():
+    stream = EventStream(Response(200))
+    assert [stream.take(part) for part in (b"data: a\r\n\r", b"\ndata")] == [b"data: a\r\n\r", b"\n"]
 
 
 def test_the_servers_retry_field_is_a_hint(http, origin):

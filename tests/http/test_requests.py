@@ -1,6 +1,8 @@
 """Which requests a wrapped client sends again, and what its caller gets."""
 
 import asyncio
+import collections
+import copy
 import io
 import time
 from functools import partial
@@ -216,11 +218,106 @@ def test_a_redirect_to_another_origin_carries_no_credential(kind, origin, how):
     assert seen == [True, True, False, False, False]
 
 
-def test_a_challenge_after_a_redirect_is_answered(http, origin):
-    challenge = Step(401, {"www-authenticate": 'Digest realm="r", nonce="n"'})
-    url = origin.play(Step(302, {"location": "/b"}), challenge)
-    assert http.send("GET", url, auth=http.library.DigestAuth("me", "dummy")).status_code == 200
-    assert 'uri="/b"' in origin.requests[-1].headers["authorization"]
+def logs_in(library, url):
+    class Auth(library.Auth):
+        def auth_flow(self, request):
+            if (yield request).url.path == "/login":
+                yield library.Request("POST", url + "/token")
+                yield request
+
+    return Auth()
+
+
+def test_an_auth_flow_sees_only_the_end_of_a_chain_of_redirects(http, origin):
+    steps = 503, Step(302, {"location": "/login"}), 200, Step(307, {"location": "/token/"})
+    response = http.send("GET", origin.play(*steps), auth=logs_in(http.library, origin.url))
+    assert [request.path for request in origin.requests] == ["/", "/", "/login", "/token", "/token/", "/"]
+    assert response.url.path == "/"
+
+
+def test_an_auth_flows_own_post_is_not_sent_again(http, origin):
+    with pytest.raises(http.library.ReadError):
+        http.send("GET", origin.play(200, "reset") + "/login", auth=logs_in(http.library, origin.url))
+    assert origin.methods == ["GET", "POST"]
+
+
+def test_a_signed_copy_of_a_post_is_sent_again_if_it_was_turned_away(http, origin):
+    class Signs(http.library.Auth):
+        def auth_flow(self, request):
+            yield http.library.Request("POST", request.url.copy_add_param("signature", "s"))
+
+    assert http.send("POST", origin.play(429, 502), auth=Signs()).status_code == 502
+
+
+def test_a_subclasss_send_gets_its_callers_arguments(origin):
+    class Client(httpx.Client):
+        def send(self, request, **options):
+            texts.append((response := super().send(request, **options)).text)
+            return response.raise_for_status()
+
+    texts = []
+    with wrap_client(Client(verify=NO_TLS, follow_redirects=True), QUICK) as client:
+        client.get(origin.play(Step(503, body=b"busy"), Step(302, {"location": "/b"})))
+    assert texts == ["busy", "ok"]
+
+
+def test_a_copy_has_retries_and_its_own_credentials(origin):
+    with wrap_client(httpx.Client(verify=NO_TLS, auth=("admin", "dummy")), QUICK) as client:
+        (guest := copy.copy(client)).auth = None
+        guest.get(origin.play(503))
+    assert ["authorization" in request.headers for request in origin.requests] == [False, False]
+
+
+def test_a_retry_carries_the_cookies_that_the_failure_set(http, origin):
+    http.send("GET", origin.play(Step(503, {"set-cookie": "node=2"})), headers={"cookie": "me=a; node=1"})
+    assert origin.requests[1].headers["cookie"] == "me=a; node=2"
+
+
+async def test_an_apps_own_failure_to_connect_does_not_send_a_post_again():
+    async def app(scope, receive, send):
+        runs.append(scope["method"])
+        async with httpx.AsyncClient(verify=NO_TLS) as other:
+            await other.get("http://127.0.0.1:1/")
+
+    runs = []
+    async with wrap_client(httpx.AsyncClient(transport=httpx.ASGITransport(app)), QUICK) as client:
+        with pytest.raises(httpx.ConnectError):
+            await client.post("http://app.test/")
+    assert runs == ["POST"]
+
+
+def test_the_response_that_a_post_was_redirected_to_tells_an_sdk_not_to_retry(http, origin):
+    url = origin.play(Step(303, {"location": "/receipt"}), 500)
+    assert (
+        http.send("POST", url, headers={"x-stainless-retry-count": "0"}).headers["x-should-retry"] == "false"
+    )
+
+
+def test_a_blocking_stream_may_pause_for_longer_than_the_timeout(origin):
+    def body():
+        yield b"a"
+        time.sleep(0.6)
+        yield b"b"
+
+    with wrapped("httpx.Client", QUICK.replace(timeout=0.5)) as http:
+        http.send("POST", origin.play(Step(body=body())), streamed=True)
+    assert http.got == b"ab"
+
+
+async def test_a_call_that_is_cancelled_in_a_hook_leaves_no_response_open(origin):
+    async def cancels(event):
+        if event.kind == "recovered":
+            asyncio.current_task().cancel()
+            await asyncio.sleep(9)
+
+    async def keeps(response):
+        responses.append(response)
+
+    responses, client = [], httpx.AsyncClient(verify=NO_TLS, event_hooks={"response": [keeps]})
+    async with wrap_client(client, QUICK.replace(hooks=cancels)):
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.create_task(client.send(client.build_request("GET", origin.play(503)), stream=True))
+        assert responses[1].is_closed
 
 
 def endless():
@@ -237,6 +334,16 @@ def test_a_broken_server_gets_a_bounded_failure(http, origin):
     assert http.send("GET", origin.play(Step(503, body=endless()))).status_code == 200
 
 
+def test_an_errors_body_that_stalls_is_not_waited_for_without_end(kind, origin, monkeypatch):
+    def stalls():
+        yield b"x"
+        origin.closing.wait(20)
+
+    monkeypatch.setattr("anew.http.downloads._MOST_SECONDS", 0.05)
+    with wrapped(kind, settings={"timeout": None}) as http, pytest.raises(http.library.ReadTimeout):
+        http.send("POST", origin.play(Step(404, body=stalls())), streamed=True)
+
+
 @pytest.mark.parametrize(("size", "requests"), [(100, 3), (101, 1)])
 def test_a_one_shot_body_is_replayed_up_to_the_limit(kind, origin, size, requests):
     events = []
@@ -244,6 +351,14 @@ def test_a_one_shot_body_is_replayed_up_to_the_limit(kind, origin, size, request
         http.send("PUT", origin.play(503, 502), content=http.one_shot([b"x" * 60, b"y" * (size - 60)]))
     assert [len(request.body) for request in origin.requests] == [size] * requests
     assert requests > 1 or events[0].reason == "committed"
+
+
+def test_past_the_limit_a_redirect_gets_only_a_body_that_can_start_again(origin):
+    with wrapped("httpx.Client", buffer_limit=1) as http:
+        http.send("PUT", origin.play(Step(307, {"location": "/b"})), content=collections.deque([b"a", b"b"]))
+        assert [request.body for request in origin.requests] == [b"ab"] * 2
+        with pytest.raises(httpx.StreamConsumed):
+            http.send("PUT", origin.play(Step(307, {"location": "/b"})), content=iter([b"a", b"b"]))
 
 
 def test_a_body_whose_source_fails_is_not_sent_again_cut_short(http, origin):

@@ -40,9 +40,7 @@ def range_of(response: Any) -> "ByteRange | None":
     if not (headers.get("etag", "").startswith('"') and headers["etag"].isascii()):
         return None  # A weak tag does not promise the same bytes.
     if status == 200:
-        length = headers.get("content-length", "")
-        size = int(length) if length.isdecimal() and len(length) < 20 else None
-        return ByteRange(response, 0, size, size)
+        return ByteRange(response, 0, size := _length(response), size)
     return ByteRange(response, *span) if status == 206 and (span := _span(response)) else None
 
 
@@ -73,7 +71,7 @@ class ByteRange:
 
     def finish(self) -> bytes | None:
         """A response has ended cleanly. Gives what is left to deliver, or `None` if more is to come."""
-        return b"" if self.is_whole() or (self._end is None and not self._to_skip) else None
+        return b"" if self.is_whole() or self._end is None else None
 
     def headers(self) -> dict[str, str]:
         last = "" if self._end in (None, self._size) else self._end - 1
@@ -86,15 +84,18 @@ class ByteRange:
         if _version(response) != self._version:
             raise CannotResumeError("the file or its encoding has changed")
         if response.status_code == 200:
-            if _encoding(response) != "identity":  # It may have been compressed afresh, to other bytes.
-                raise CannotResumeError("the server does not send ranges")
+            # It may have been compressed afresh, to other bytes.
+            if _encoding(response) != "identity" or self._size is None or _length(response) != self._size:
+                raise CannotResumeError("the server does not send ranges, and this may be another file")
             self._to_skip = self._offset
             return
-        start, end, size = _span(response) or (None, 0, None)
+        start, _, size = _span(response) or (None, 0, None)
         if start != self._offset or (None not in (size, self._size) and size != self._size):
             raise CannotResumeError("the server's Content-Range is not the one that was asked for")
         self._to_skip, self._size = 0, size or self._size
-        self._end = self._end or self._size or end
+        self._end = self._end or self._size
+        if self._end is None:
+            raise CannotResumeError("the server does not say how long the file is")
 
 
 class EventStream:
@@ -104,13 +105,19 @@ class EventStream:
         self.delay: float | None = None  # What the server's `retry:` field asks for.
         self._pending = bytearray()
         self._last_id: bytes | None = None  # None while no event has been delivered.
-        self._first: int | None = None
+        self._first: int | None = None  # The mark of the first event with an id.
+        self._greeting: int | None = None  # That of the stream's first event, if it had no id.
         self._recent: OrderedDict[int, None] = OrderedDict()
-        self._is_catching_up = self._has_ended = False
+        self._is_catching_up = False  # From a reconnection until the first new event with an id.
+        self._has_news = True  # Whether any event on this connection has been new.
+        self._has_ended = self._ended_in_cr = False
         self._reopened = 0.0
         self._ends_at_close = _ends_at_close(response)
 
     def take(self, chunk: bytes) -> bytes:
+        if self._ended_in_cr and chunk.startswith(b"\n"):  # The rest of the last event's last CRLF.
+            self._ended_in_cr = False
+            return b"\n" + self.take(chunk[1:])
         pending, events, start = self._pending, [], 0
         searched = max(0, len(pending) - 3)
         pending += chunk
@@ -120,7 +127,9 @@ class EventStream:
         del pending[:start]
         if len(pending) > _LONGEST_EVENT:
             raise CannotResumeError(f"an event is longer than {_LONGEST_EVENT} bytes")
-        return b"".join([event for event in events if self._is_new(event)])
+        news = b"".join([event for event in events if self._is_new(event)])
+        self._ended_in_cr = not pending and news.endswith(b"\r")
+        return news
 
     def is_whole(self) -> bool:
         return self._has_ended
@@ -140,23 +149,28 @@ class EventStream:
             raise CannotResumeError(f"the server answered {response.status_code}, with no event stream")
         self._pending.clear()
         self._reopened = clock.now()
-        self._is_catching_up, self._ends_at_close = True, _ends_at_close(response)
+        self._is_catching_up, self._has_news, self._ends_at_close = True, False, _ends_at_close(response)
 
     def _is_new(self, event: bytes) -> bool:
-        fields = dict(_FIELD.findall(event.removeprefix(b"\xef\xbb\xbf")))
+        lines = _FIELD.findall(event.removeprefix(b"\xef\xbb\xbf"))
+        fields = dict(lines)
         if fields.get(b"retry", b"").isdigit():
             self.delay = int(fields[b"retry"][:12]) / 1000
-        is_heartbeat = b"data" not in fields or fields.get(b"event", b"").lower() in _HEARTBEATS
-        if is_heartbeat and b"id" not in fields:
-            return not self._is_catching_up or clock.now() >= self._reopened + _LASTING
-        mark = hash(event.strip())
-        if self._is_catching_up:
-            if mark in self._recent and b"id" in fields:  # The server has gone back further than was asked.
+        has_id, name = b"id" in fields, fields.get(b"event", b"").lower()
+        if not has_id and (name in _HEARTBEATS or not (name or b"data" in fields)):
+            return self._has_news or clock.now() >= self._reopened + _LASTING
+        mark = hash(tuple(line for line in lines if line[0] != b"retry"))
+        if self._is_catching_up if has_id else not self._has_news:
+            # The server has gone back further than was asked, or greets each connection alike.
+            if mark in self._recent if has_id else mark == self._greeting:
                 return False
             if mark == self._first or mark in self._recent:
                 raise CannotResumeError("the server has started the stream again")
-            self._is_catching_up = False
-        self._first = mark if self._first is None else self._first
+        self._has_news = True
+        if has_id:
+            self._is_catching_up, self._first = False, self._first or mark
+        elif not self._recent:
+            self._greeting = mark
         self._recent[mark] = None
         if len(self._recent) > _EVENTS_REMEMBERED:
             self._recent.popitem(last=False)
@@ -173,6 +187,11 @@ def _ends_at_close(response: Any) -> bool:
 
 def _encoding(response: Any) -> str:
     return response.headers.get("content-encoding", "").strip().lower() or "identity"
+
+
+def _length(response: Any) -> int | None:
+    length = response.headers.get("content-length", "")
+    return int(length) if length.isdecimal() and len(length) < 20 else None
 
 
 def _version(response: Any) -> tuple[str, str]:

@@ -51,10 +51,23 @@ def wrap_client(
     options.only_for_calls("a client", "until")
     if io.blocking:
         check_for_blocking(options)
-    requester = _Requester(
-        io, options, _paths(idempotent), checks.count("buffer_limit", buffer_limit, least=0)
-    )
-    vars(client)["send"] = io.shell(requester)
+    _install(io, options, _paths(idempotent), checks.count("buffer_limit", buffer_limit, least=0))
+    return client
+
+
+def _install(io: Io, *settings: Any) -> None:
+    def reduce(protocol: int) -> tuple[object, ...]:
+        state = {name: value for name, value in vars(io.client).items() if name not in ours}
+        return _copy, (type(io.client), state, settings)
+
+    # A plain copy would keep this `send`, and so send with the original's credentials.
+    ours = {"send": io.shell(_Requester(io, *settings)), "__reduce_ex__": reduce}
+    vars(io.client).update(ours)
+
+
+def _copy(kind: type[C], state: dict[str, Any], settings: tuple[Any, ...]) -> C:
+    vars(client := kind.__new__(kind)).update(state)
+    _install(io_of(client), *settings)
     return client
 
 
@@ -84,9 +97,13 @@ class _Requester:
         plan = Plan(options, self._operation)
         self._budget = plan.budget
         self._needs_a_driver = plan.is_timed or options.breaker is not None or options.hedge_after is not None
+        self._needs_a_driver |= io.has_own_send
+        self._client = io.client
 
-    def is_plain(self, request: Any) -> bool:
+    def is_plain(self, request: Any, auth: Any, follows: Any) -> bool:
         if self._needs_a_driver or current.get() is not None or type(request.stream) is not self._bytes:
+            return False
+        if (self._client.follow_redirects if follows is self._default else follows) and self._has_flow(auth):
             return False
         if request.method not in SAFE_METHODS:
             effects.count_unscoped()
@@ -121,9 +138,11 @@ class _Requester:
         options = self._options if block is None else self._adapted(block)
         if type(request.stream) is not self._bytes:
             await uploads.keep_body(io, request, self._buffer_limit)
+        is_whole = io.has_own_send or (follows and self._has_flow(auth))
+        with_effect: list[Any] = []
         while True:
             hop = Hop(io, self._operation, options, request, auth, is_safe=self._is_safe(request))
-            hop.first, first = first, None
+            hop.first, hop.is_whole, hop.with_effect, first = first, is_whole, with_effect, None
             response = await hop.send(streamed=streamed, follows=follows)
             response.history = [*history, *response.history]
             if not (follows and response.has_redirect_location):
@@ -137,6 +156,11 @@ class _Requester:
             response.next_request = None
             if (request.url.scheme, request.url.netloc) != (earlier.url.scheme, earlier.url.netloc):
                 auth = io.library.Auth()  # It adds nothing, so only what httpx has copied goes elsewhere.
+
+    def _has_flow(self, auth: Any) -> bool:
+        """Whether the auth may look at responses. httpx shows it only the last of a chain of redirects."""
+        auth, library = self._client.auth if auth is self._default else auth, self._io.library
+        return isinstance(auth, library.Auth) and type(auth) is not library.BasicAuth
 
     def _adapted(self, block: Options) -> Options:
         """The policy of an enclosing `async with` block, whose own scope keeps its deadline."""

@@ -26,6 +26,9 @@ async def read_ahead(io: Io, response: Any) -> None:
         return
     stream, chunks, size = response.stream, [], 0
     failure: Exception | None = None
+    timeouts = response.request.extensions.get("timeout", {})  # httpcore reads the body by this dict.
+    own = timeouts.get("read")
+    timeouts["read"] = min(own or _MOST_SECONDS, _MOST_SECONDS)
     try:
         next_chunk, limit = io.chunks_of(stream), clock.now() + _MOST_SECONDS
         while (chunk := await next_chunk()) is not None:
@@ -39,6 +42,7 @@ async def read_ahead(io: Io, response: Any) -> None:
     except io.library.TransportError as error:
         failure = error
     finally:
+        timeouts["read"] = own
         await io.close(stream)
     response.stream = io.stream_of(_ReadAhead(chunks, failure), stream)
 

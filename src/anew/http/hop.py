@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from anew.errors.chain import raise_again
-from anew.errors.predicates import is_transient
 from anew.errors.readers.http import GAVE_UP_HEADER
 from anew.errors.readers.http_requests import has_key, requests_on
 from anew.errors.readers.trail import Trail
+from anew.errors.reading import Doubt
 from anew.errors.sources import read_own
 from anew.http import uploads
 from anew.http.bookmarks import CannotResumeError, EventStream, has_tag, is_event_stream, range_of
@@ -32,13 +32,19 @@ class Hop:
     """`is_safe` says that the request has no effect, or the same one however often it is sent."""
 
     first: FirstTry | None = None
+    is_whole = False  # Whether the client itself must follow redirects, within each attempt.
+    _streamed = True
     _may_have_run = False
+    _response: Any = None  # That of the attempt that has succeeded.
 
     def __init__(
         self, io: Io, operation: Operation, options: Options, request: Any, auth: Any, *, is_safe: bool
     ) -> None:
         self._io, self._operation, self._options = io, operation, options
         self._request, self._auth, self._is_safe = request, auth, is_safe
+        self.with_effect: list[
+            Any
+        ] = []  # The requests, this one or those that led to it, that may have had one.
 
     async def send(self, *, streamed: bool, follows: bool) -> Any:
         """The last response, with its body read unless it is `streamed`."""
@@ -49,10 +55,12 @@ class Hop:
         )
         try:
             return await self._retry(self._attempt, may_hedge)
-        except Exception as error:
+        except BaseException as error:
             if not vars(error).pop(_OURS, False):
-                if self._may_have_run and not self._is_safe:
+                if self.with_effect:
                     effects.attach(error)
+                if self._response is not None:  # The call was cancelled while a hook ran.
+                    await self._io.close(self._response)
                 raise
             response = vars(error)["response"]
             self._mark_as_last(response, error)
@@ -81,7 +89,7 @@ class Hop:
         )
         response, scope = None, of_this_attempt()
         try:
-            response = await self._exchange(request)
+            response = await self._exchange(request, self._streamed or not self._io.has_own_send)
             await self._take_body(response)
         except BaseException as error:
             had_no_effect = response is None and _shows_no_effect(error, request)
@@ -93,12 +101,15 @@ class Hop:
             raise
         if withdraw and response.status_code in _NOT_APPLIED:
             withdraw()
+        elif withdraw:
+            self.with_effect.append(request)
+        self._response = response
         return response
 
-    async def _exchange(self, request: Any) -> Any:
+    async def _exchange(self, request: Any, streams: bool = True) -> Any:
         """Send the request once. An error status is raised, so that the policy can judge it."""
         if self.first is None:
-            response = await self._transmit(request)
+            response = await self._transmit(request, streams)
         else:
             (response, task, cancels), self.first = self.first, None
             if isinstance(response, Exception):
@@ -107,24 +118,28 @@ class Hop:
                 raise_again(response)
         if response.status_code >= 400:
             await read_ahead(self._io, response)
+            _take_cookies(self._io, request, response)
             raise self._status_error(response)
         return response
 
-    async def _transmit(self, request: Any) -> Any:
-        extensions = request.extensions
-        if (
-            self._io.blocking and (left := time_left()) is not None
-        ):  # Nothing else can end the attempt in time.
-            own = extensions.get("timeout") or self._io.client.timeout.as_dict()
-            limits = {
-                name: max(0.001, left if limit is None else min(limit, left)) for name, limit in own.items()
-            }
-            request.extensions = {**extensions, "timeout": limits}
+    async def _transmit(self, request: Any, streams: bool) -> Any:
+        io, extensions, follows = self._io, request.extensions, self.is_whole and self._follows
+        send = partial(io.send, request, stream=streams, auth=self._auth, follow_redirects=follows)
+        if not io.blocking or (left := time_left()) is None:
+            return await send()
+        # Nothing but httpx's own timeouts can end a blocking attempt in time.
+        own = extensions.get("timeout") or io.client.timeout.as_dict()
+        limits = {
+            name: max(0.001, left if limit is None else min(limit, left)) for name, limit in own.items()
+        }
+        request.extensions = {**extensions, "timeout": limits}
         try:
-            return await self._io.send(request, stream=True, auth=self._auth, follow_redirects=False)
+            response = await send()
         finally:
-            if request.extensions is not extensions and self._io.blocking:
-                request.extensions = extensions
+            request.extensions = extensions
+        if self._streamed and response.is_success:
+            limits.update(own)  # httpcore reads the body by this dict.
+        return response
 
     async def _take_body(self, response: Any) -> None:
         io = self._io
@@ -156,15 +171,20 @@ class Hop:
     def _weigh(self, scope: Scope, error: BaseException, had_no_effect: bool) -> None:
         """Forbid the retry that the policy might allow, if it would be unsafe or of no use."""
         request, record = self._request, give_up.record_on(error)
-        if not (had_no_effect or self._is_safe or has_key(request)):
+        reading = read_own(error)
+        # An auth flow or a hook may have sent a POST of its own.
+        is_anothers = reading.doubt is Doubt.REQUEST and not _is_same(reading.request, request)
+        if is_anothers or not (had_no_effect or self._is_safe or has_key(request)):
             scope.forbid_repeat(Reason.UNSAFE_REQUEST)
         elif uploads.is_spent(request):
             scope.forbid_repeat(Reason.COMMITTED)
         elif record and record.ran_out:  # In resuming the download.
             scope.forbid_repeat(Reason.ATTEMPTS)
-        elif self._options.on is is_transient and not self._may_have_run and read_own(error).status == 409:
+        elif reading.status == 409 and reading.transient and not self._may_have_run:
             scope.forbid_repeat(Reason.NOT_RETRYABLE)  # The conflict is not with an attempt of ours.
         self._may_have_run = self._may_have_run or not had_no_effect
+        if not (had_no_effect or self._is_safe or self.with_effect[-1:] == [request]):
+            self.with_effect.append(request)
 
     def _status_error(self, response: Any) -> Any:
         error = self._io.library.HTTPStatusError(
@@ -173,10 +193,10 @@ class Hop:
         vars(error)[_OURS] = True
         return error
 
-    def _mark_as_last(self, response: Any, error: Exception) -> None:
+    def _mark_as_last(self, response: Any, error: BaseException) -> None:
         """Tell the layers around that this response has had its retries, or must have none."""
         record = give_up.pass_record(error, response)
-        is_in_doubt = self._may_have_run and not (self._is_safe or has_key(self._request))
+        is_in_doubt = not all(map(has_key, self.with_effect))
         # The SDKs of openai and anthropic send this header, and obey the one that is set here.
         is_for_an_sdk = "x-stainless-retry-count" in self._request.headers
         if is_for_an_sdk and (is_in_doubt or (record and record.ran_out)) and not read_own(error).refused:
@@ -189,4 +209,24 @@ def _shows_no_effect(error: BaseException, request: Any) -> bool:
         trail = Trail(error)
         return trail.was_connecting() and requests_on(trail)[-1:] == [request]
     reading = read_own(error)
-    return reading.request is request and (reading.had_no_effect or reading.status in _NOT_APPLIED)
+    return _is_same(reading.request, request) and (reading.had_no_effect or reading.status in _NOT_APPLIED)
+
+
+def _is_same(sent: Any, request: Any) -> bool:
+    """An auth flow may send a signed copy in place of the request."""
+    return sent is request or (
+        type(sent) is type(request)
+        and (sent.method, sent.url.netloc, sent.url.path)
+        == (request.method, request.url.netloc, request.url.path)
+    )
+
+
+def _take_cookies(io: Io, request: Any, response: Any) -> None:
+    """A load balancer may fail a request, and name a better server for the next in a cookie."""
+    if "set-cookie" in response.headers:
+        response.cookies.set_cookie_header(fresh := io.library.Request("GET", request.url))
+        pairs = [
+            pair.strip() for each in (request, fresh) for pair in each.headers.get("cookie", "").split(";")
+        ]
+        if merged := {pair.partition("=")[0]: pair for pair in pairs if pair}:
+            request.headers["Cookie"] = "; ".join(merged.values())

@@ -5,7 +5,7 @@ The rest of this package is written once, as coroutines. For a blocking client t
 
 import sys
 from collections.abc import Awaitable, Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, Protocol
 
 from anew.errors.readers.table import find
@@ -40,7 +40,7 @@ FirstTry = tuple[Any, Task | None, int]
 
 
 class Requester(Protocol):
-    def is_plain(self, request: Any) -> bool:
+    def is_plain(self, request: Any, auth: Any, follows: Any) -> bool:
         """Whether its first try needs no driver."""
 
     def is_final(self, response: Any, request: Any, streamed: bool, auth: Any) -> bool:
@@ -63,6 +63,12 @@ class Io:
         self.client, self.library, self.send = client, library, client.send
         self.stream_of = _with_base(_AsyncStream, library.AsyncByteStream)
 
+    @cached_property
+    def has_own_send(self) -> bool:
+        """A subclass's `send` must get the arguments that its caller gave."""
+        base = self.library.Client if self.blocking else self.library.AsyncClient
+        return type(self.client).send is not base.send
+
     def shell(self, requester: Requester) -> Any:
         """What stands in for the client's `send`. A plain first try goes round the driver, to save time."""
         inner, default = self.send, self.library.USE_CLIENT_DEFAULT
@@ -71,7 +77,7 @@ class Io:
         async def send(
             request: Any, *, stream: bool = False, auth: Any = default, follow_redirects: Any = default
         ) -> Any:
-            if not is_plain(request):
+            if not is_plain(request, auth, follow_redirects):
                 return await requester.send(request, stream, auth, follow_redirects, None)
             try:
                 task: Any = running_task()
@@ -137,7 +143,7 @@ class BlockingIo(Io):
         def send(
             request: Any, *, stream: bool = False, auth: Any = default, follow_redirects: Any = default
         ) -> Any:
-            if not is_plain(request):
+            if not is_plain(request, auth, follow_redirects):
                 return complete(requester.send(request, stream, auth, follow_redirects, None))
             first = None
             try:

@@ -77,7 +77,12 @@ class _Kept:
 
     async def open(self) -> Chunks:
         if self.is_spent():  # A redirect or an auth flow wants it again.
-            raise self._io.library.StreamConsumed
+            content = getattr(self._stream, "_stream", None)
+            if content is None or any(
+                hasattr(content, name) for name in ("__next__", "__anext__", "read", "aread")
+            ):
+                raise self._io.library.StreamConsumed
+            return self._io.chunks_of(self._stream)  # httpx takes such an iterable to start again.
         source = self._next_chunk = self._next_chunk or self._io.chunks_of(self._stream)
         replay = iter(list(self._kept))
 

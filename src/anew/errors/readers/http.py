@@ -25,6 +25,7 @@ _RAW_FIELDS = {name.encode(): name for name in _FIELDS}
 # The `type` or `code` of the error event with which an LLM API ends a stream that it has no room for.
 _STREAM_OVERLOADS = {"overloaded_error", "rate_limit_error", "rate_limit_exceeded", "server_is_overloaded"}
 
+_APP_TRANSPORTS = ("._transports.asgi", "._transports.wsgi")
 _REFUSED_STREAM = 7  # RFC 9113, section 7.
 
 
@@ -76,7 +77,9 @@ def unanswered(reading: Reading, trail: Trail, request: Any = None, *, sent: boo
         requests.append(request)
     if not requests and HTTP.isdisjoint(trail.frames):  # A user's test has made the error by hand.
         return reading
-    unsent = not sent or trail.was_connecting()
+    # What fails beneath a transport that calls an app is the app's own work, so the request has arrived.
+    is_in_app = any(frame.f_globals["__name__"].endswith(_APP_TRANSPORTS) for frame in trail.within(HTTP))
+    unsent = (not sent or trail.was_connecting()) and not is_in_app
     doubt = doubt_about(requests, may_have_run=not unsent)
     request = requests[-1] if requests else None
     return Reading(reading.transient, reading.code, False, doubt, unsent, None, request, reading.timed_out)

@@ -5,7 +5,9 @@ import gc
 import pickle
 import threading
 import weakref
+from functools import partial
 from math import inf
+from operator import add
 from types import SimpleNamespace
 
 import pytest
@@ -46,7 +48,7 @@ class Scene:
         self.budget.hear(call, after)
         call.verdict = self.budget.admit(call, after, self.now)
         if call.verdict is LATER:
-            retry = Retry(after, self.now, took, self.now + min(schedule, deadline), self.now + deadline)
+            retry = Retry(after, took, partial(add, self.now, schedule), self.now + deadline)
             self._resume(call, self.budget.wait(call, retry))
         self.wait(0)
         return call

@@ -26,6 +26,10 @@ from tests.support.web import Web
         ("http://[::1]:81/", "http://[::1]:81"),
         ("https://example.com/@me", "https://example.com"),
         ("redis://me:123/456@cache", None),
+        ("redis://me:123456?x@cache", None),
+        ("postgres://app:p@ssw0rd#1@db/x", None),
+        ("amqp://me:a@secret/z@queue/", None),
+        ("http://localhost:81/users?email=a@b.test", "http://localhost:81"),
         ("see https://example.com", None),
         ("http://a\nb/", None),
         ("x" * 10**6, None),
@@ -49,7 +53,23 @@ def test_a_credential_is_known_by_a_hash_of_its_header_or_parameter():
     ]
     assert len({address(), address("http://b.test/"), *others}) == 5 and "secret" not in repr(others)
     assert address() == address("http://a.test/b?page=2", idempotency_key="1", accept="*/*")
-    assert origin_among([httpx.URL("http://a.test/b")]) == "http://a.test"
+    signed = [
+        address(authorization=f"AWS4 Credential={who}/s3, Signature={n}") for who, n in ("a1", "a2", "b2")
+    ]
+    assert signed[0] == signed[1] != signed[2]
+
+
+def test_a_url_is_found_in_the_objects_that_hold_one_and_a_broken_one_is_passed_over():
+    class ShortUrl:
+        def __str__(self):
+            raise RuntimeError("detached")
+
+    for holder in httpx.URL("http://a.test/b"), httpx.Request("GET", "http://a.test/b"):
+        assert origin_among([ShortUrl(), holder]) == "http://a.test"
+
+
+def own_waits():
+    yield from [1, 10, 60, 300]
 
 
 def refused(host="api", key=""):
@@ -88,6 +108,18 @@ def per(policy):
     return policy.replace(per=lambda serve, name: name)
 
 
+async def in_a_lambda(policy, serve, to):
+    url = f"http://{to}.test/"
+    await policy.call(lambda: by_url(serve, url))
+
+
+async def in_a_block(policy, serve, to):
+    url = f"http://{to}.test/"
+    async for attempt in policy:
+        async with attempt:
+            await by_url(serve, url)
+
+
 SHARED = Budget()
 
 # Each way to call, and whether it tells the two destinations apart.
@@ -99,6 +131,8 @@ WAYS = {
         lambda policy, serve, to: policy.call(partial(by_url, url=f"http://{to}.test"), serve),
         True,
     ),
+    "url in a lambda": (in_a_lambda, True),
+    "url in a block": (in_a_block, True),
     "bound method": (lambda policy, serve, to: policy.call(DEVICES[Device, to].call, serve), True),
     "self": (lambda policy, serve, to: policy(Device.call)(DEVICES[Device, to], serve), True),
     "slots": (lambda policy, serve, to: policy.call(DEVICES[Slotted, to].call, serve), True),
@@ -154,6 +188,28 @@ async def test_a_success_lifts_the_limit_of_each_destination_that_it_may_have_re
     assert await burst() == 100
     await fetch(url, fails=False)
     assert (await burst() < 100) is limited
+
+
+@on_asyncio
+async def test_a_credential_that_changes_with_each_attempt_does_not_turn_the_budget_off():
+    flaky, policy = Flaky(error=lambda: refused(key=str(flaky.calls))), retrying(on=is_transient)
+    for _ in range(10):
+        await asyncio.gather(*(policy.call(flaky) for _ in range(30)), return_exceptions=True)
+    assert flaky.calls < 300 * 3
+
+
+@pytest.mark.parametrize("wait", [[1, 10, 60, 300], own_waits])
+@on_asyncio
+async def test_a_queued_call_lasts_as_long_as_its_own_schedule(wait):
+    @retrying(on=TimeoutError, wait=wait)
+    async def fetch():
+        if now() < began + 30:
+            raise TimeoutError
+
+    began = now()
+    async with asyncio.TaskGroup() as group:
+        calls = [group.create_task(fetch()) for _ in range(150) if not await asyncio.sleep(0.2)]
+    assert [call.result() for call in calls] == [None] * 150
 
 
 @on_asyncio
@@ -213,6 +269,14 @@ async def test_per_gives_a_breaker_a_count_for_each_value():
             await policy.call(Flaky(), "dead")
         assert await policy.call(Flaky(0), "live") == "ok"
     assert breaker.state == "open"
+
+
+@on_asyncio
+async def test_where_per_fails_a_breaker_has_one_count():
+    policy = retrying(attempts=1, breaker=Breaker(2), per=lambda host: host)
+    for error in (RetryableError, RetryableError, BreakerOpenError):
+        with pytest.raises(error):
+            await policy.call(Flaky())
 
 
 @pytest.mark.parametrize("args", [(), ("http://me:secret@api.test/path?q=1",)])

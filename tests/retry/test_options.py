@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import itertools
-import math
 from datetime import timedelta
 from functools import partial
 
@@ -288,14 +287,17 @@ async def test_replace_derives_a_policy_and_leaves_the_original():
         (0.1, None, 3, 1.4),
         (1.0, None, 4, 2 + 4 + 5 + 5),
         (1.0, 3.0, 3, 2 + 3 + 3),
-        (0.0, None, math.inf, 0),
+        (0.0, None, 10**6, 0),
+        (5.0, None, 10**6, 5e6),
+        ((1.0, 10.0, 60.0), None, 3, 10 + 60 + 60),
+        (lambda: (yield from [1, 10, 60]), None, 9, 10 + 60),
         (partial(backoff.constant, interval=2), None, 3, 6),
     ],
 )
 def test_gates_are_told_how_long_the_rest_of_a_schedule_takes(wait, max_wait, count, span):
     schedule = Schedule(wait, max_wait, None)
     schedule.next(None, NOTHING)
-    assert schedule.span(count) == pytest.approx(span)
+    assert schedule.span(count, None) == pytest.approx(span)
 
 
 @on_asyncio
@@ -371,3 +373,8 @@ async def test_a_patient_policy_waits_out_a_long_hint(options, calls):
 def test_a_bad_list_name_or_status_is_refused_by_its_name(options):
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(options))}"):
         retrying(**options)
+
+
+def test_a_generator_may_yield_from_a_list():
+    schedule = Schedule(lambda: (yield from [1, 10, 60]), None, None)
+    assert [schedule.next(OSError(), NOTHING) for _ in "abc"] == [1, 10, 60]

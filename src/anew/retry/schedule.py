@@ -4,12 +4,13 @@ import os
 import random
 import sys
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from datetime import timedelta
 from math import inf
 from numbers import Real
 from typing import Any
 
-from anew.errors.reading import Reading
+from anew.errors.reading import NOTHING, Reading
 
 Waits = Generator[Any, Any, Any]
 WaitGenerator = Callable[[], Waits]
@@ -19,6 +20,7 @@ Jitter = Callable[[float], float]
 _DEFAULT_CAP = 5.0  # For schedules that would otherwise grow without end.
 _LONGEST_HINT = 60.0
 _HINT_SPREAD = 0.1
+_MOST_REHEARSED = 100  # Later waits of a list or a generator are taken to be like the last of these.
 
 # Our own generator: workers that all call random.seed(0), or that were forked, must not retry in step.
 _random = random.Random()
@@ -31,13 +33,14 @@ def twenty_percent(wait: float) -> float:
 
 
 class Schedule:
-    __slots__ = ("_cap", "_first", "_floor", "_jitter", "_last", "_max_wait", "_waits", "skipped")
+    __slots__ = ("_cap", "_first", "_floor", "_jitter", "_last", "_max_wait", "_taken", "_waits", "skipped")
 
     def __init__(self, first: Wait, max_wait: float | None, jitter: Jitter | None) -> None:
         self._first = first
         self._cap = self._max_wait = max_wait  # The default cap is known only with the first wait.
         self._jitter = jitter
         self._waits: Waits | None = None
+        self._taken = 0  # How many waits `_waits` has given.
         self._last = 0.0  # The last wait, before jitter.
         self._floor = 0.0  # A server's delay, which later waits grow from.
         self.skipped = 0.0  # The waits that instant() left out, which still count towards deadlines.
@@ -84,24 +87,28 @@ class Schedule:
         """The server has answered, so its earlier delay no longer lengthens the waits."""
         self._floor = 0.0
 
-    def span(self, count: float) -> float:
-        """About how long the next `count` waits will take, if they double."""
-        wait = max(self._last, self._floor)
-        cap = wait if self._cap == inf else max(wait, self._cap or _DEFAULT_CAP)
-        total = 0.0
-        while count > 0 and 0 < wait < cap:
-            wait, count = min(2 * wait, cap), count - 1
-            total += wait
-        return total + wait * count if wait else 0.0
+    def span(self, count: float, cause: object) -> float:
+        """About how long the next `count` waits will take. A generator's are learnt from a fresh one."""
+        rehearsal = Schedule(self._first, self._max_wait, None)
+        total = wait = 0.0
+        with suppress(Exception):  # It has ended or failed, as the real one will.
+            for _ in range(min(self._taken, _MOST_REHEARSED)):
+                rehearsal.next(cause, NOTHING)
+            rehearsal._last, rehearsal._floor, rehearsal._cap = self._last, self._floor, self._cap
+            for _ in range(int(min(count, _MOST_REHEARSED))):
+                total += (wait := rehearsal.next(cause, NOTHING))
+            total += wait * max(0, count - _MOST_REHEARSED)
+        return total
 
     def _hinted(self, delay: float, is_pushback: bool) -> float:
         if is_pushback:  # gRFC A6: wait exactly that long, and then start again.
-            self._waits, self._last, self._floor = None, 0.0, 0.0
+            self._waits, self._taken, self._last, self._floor = None, 0, 0.0, 0.0
             return delay
         self._floor = delay
         return delay if self._jitter is None else delay * (1 + _HINT_SPREAD * _random.random())
 
     def _generated(self, start: tuple[float, ...] | WaitGenerator, cause: object) -> float:
+        self._taken += 1
         if self._waits is None:
             self._waits = _listed(start) if isinstance(start, tuple) else start()
             # backoff's generators begin with a bare `yield`. One of the user's own may begin with a wait.
@@ -110,8 +117,11 @@ class Schedule:
                 self._cap = inf
             if first is not None:
                 return _seconds(first)
+        delegate = getattr(self._waits, "gi_yieldfrom", None)  # A list's iterator takes no value.
         try:
-            return _seconds(self._waits.send(cause))
+            return _seconds(
+                self._waits.send(cause if delegate is None or hasattr(delegate, "send") else None)
+            )
         except OverflowError:  # An uncapped backoff.expo of floats overflows after 1,024 steps.
             self._first = self._last
             return self._last
@@ -129,8 +139,7 @@ def _grows_without_end(waits: Any) -> bool:
 
 
 def _listed(waits: tuple[float, ...]) -> Waits:
-    for wait in waits:  # noqa: UP028 - a tuple's iterator has no send()
-        yield wait
+    yield from waits
     while True:
         yield waits[-1]
 

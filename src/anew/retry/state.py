@@ -1,6 +1,7 @@
 """What is known of one call. Gates and reports read it, and only the `Run` that it is part of changes it."""
 
 from collections.abc import Hashable, Mapping
+from types import FunctionType
 from typing import Any
 
 from anew.errors.reading import NOTHING, Doubt
@@ -12,7 +13,7 @@ from anew.retry.gates.layers import GiveUps
 from anew.retry.plan import Plan
 from anew.retry.reporting.events import Reason
 from anew.retry.reporting.logs import log_callback_error
-from anew.retry.safety import effects, inputs
+from anew.retry.safety import captures, effects, inputs
 from anew.retry.safety.captures import Captures
 from anew.retry.schedule import Schedule
 from anew.retry.scope import current, nearest_deadline
@@ -87,11 +88,25 @@ class RunState:
         return self._place
 
     def address(self) -> Address | None:
-        request = self.reading.request
-        return address_of(request) if request is not None and self.plan.infers_destinations else None
+        if not self.plan.infers_destinations:
+            return None
+        if self.reading.request is not None:
+            return address_of(self.reading.request)
+        # A block shows its variables only when it fails, so for any code they count only then.
+        has_failed = self.attempts > 1 or self.heard not in (None, Outcome.SUCCESS, Outcome.ANSWER)
+        origin = origin_among(self._variables()) if has_failed and self.place() is None else None
+        return Address(origin, 0) if origin else None
+
+    def _variables(self) -> list[object]:
+        """What a block, a lambda or a nested function takes from around it."""
+        function = self.plan.function
+        if type(function) is FunctionType and function.__closure__:
+            return captures.values_of(function, function.__code__.co_freevars)
+        return self.captures.constants if self.captures else []
 
     def circuit(self) -> Hashable:
-        return self.plan.shared_circuit() if self.plan.options.per is None else self.place()
+        has_own = self.plan.options.per is not None and type(self.place()) is not object
+        return self.place() if has_own else self.plan.shared_circuit()
 
     def origin(self) -> str | None:
         if self.reading.request is not None:

@@ -123,6 +123,9 @@ class Budget(Gate):
     def _follow(self, run: RunView, now: float) -> _Destination:
         """A run has failed. If that was somewhere else than last time, it leaves its old account."""
         old, new = self._destinations.get(run.key) if self._destinations else None, _locate(run)
+        if old and old.address and new.address and old != new and old.address.origin == new.address.origin:
+            # A credential that changes between attempts is a signature, and tells no tenants apart.
+            new = new._replace(address=Address(new.address.origin, 0))
         if old is not None and old != new:
             self._tell(old, run, Outcome.ABANDONED, now)
         self._remember(run, new)

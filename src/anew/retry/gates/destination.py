@@ -6,15 +6,19 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 _LONGEST_URL = 2048  # Only the start of an argument is looked at.
-# A password may have a stray slash in it. Its start must not then pass for a port.
 _ORIGIN = re.compile(
-    r"\s*([a-z][a-z0-9+.-]{0,30})://(?:[^/?#]*@)?(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+(?![^?#]*@))?(?:[/?#]|\s*$)",
-    re.IGNORECASE,
+    r"\s*([a-z][a-z0-9+.-]{0,30})://([^/?#]*@)?(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+)?(?:([/?#].*)|\s*$)",
+    re.IGNORECASE | re.DOTALL,
 )
+_CLIENTS = ("httpx", "httpx2", "requests", "urllib")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443", "ws": ":80", "wss": ":443"}
 
 _SECRET_HEADER = re.compile(r"auth|(?<!idempotency-)key|token", re.IGNORECASE)
 _SECRET_PARAMETER = re.compile(r"[?&](?:api[_-]?key|key|(?:access_)?token)=([^&#]*)", re.IGNORECASE)
+# The parts of a signed `Authorization` header that change with each request.
+_PER_REQUEST = re.compile(
+    r"\b(?:\w*(?:signature|nonce|timestamp)|signedheaders|response|uri|nc)=[^,]*", re.IGNORECASE
+)
 
 
 class Address(NamedTuple):
@@ -26,8 +30,11 @@ def origin_of(url: str) -> str | None:
     """The scheme, the host and the port, which hold no secret."""
     if not (match := _ORIGIN.match(url, 0, _LONGEST_URL)):
         return None
-    scheme, port = match[1].lower(), match[3] or ""
-    return f"{scheme}://{match[2].lower()}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"
+    scheme, user, host, port, rest = (part.lower() for part in match.groups(""))
+    # A password may have a stray `/`, `?`, `#` or `@`. No part of it must then pass for a host or a port.
+    if "@" in rest and (user or (port and not (scheme in _DEFAULT_PORTS and re.match(r"/[^@]*\?", rest)))):
+        return None
+    return f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"
 
 
 def url_of(request: Any) -> str:
@@ -43,7 +50,8 @@ def address_of(request: Any) -> Address | None:
     if (origin := origin_of(url)) is None:
         return None
     try:
-        secrets = [value for name, value in request.headers.items() if _SECRET_HEADER.search(name)]
+        headers = request.headers.items()
+        secrets = [_PER_REQUEST.sub("", str(value)) for name, value in headers if _SECRET_HEADER.search(name)]
         return Address(origin, hash((*secrets, *_SECRET_PARAMETER.findall(url))))
     except Exception:
         return Address(origin, 0)
@@ -53,13 +61,20 @@ def origin_among(arguments: Iterable[object]) -> str | None:
     for value in arguments:
         if type(value) in (int, bytes, dict, list):
             continue
-        if not isinstance(value, str):
-            if not type(value).__name__.lower().endswith("url"):  # That of httpx, yarl or pydantic.
-                continue
-            value = str(value)
-        if origin := origin_of(value):
+        if origin := origin_of(value if isinstance(value, str) else _url_in(value)):
             return origin
     return None
+
+
+def _url_in(value: object) -> str:
+    """That of a URL object of httpx, yarl or pydantic, or of a client's request."""
+    kind = type(value)
+    if kind.__name__.endswith("Request") and kind.__module__.partition(".")[0] in _CLIENTS:
+        return url_of(value)
+    try:
+        return str(value) if kind.__name__.lower().endswith("url") else ""
+    except Exception:
+        return ""
 
 
 class _Instance(weakref.ref[object]):

@@ -1,7 +1,7 @@
 """What every limit on load looks like to a run: it hears outcomes, admits retries and holds them."""
 
 from asyncio import AbstractEventLoop
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
@@ -79,7 +79,7 @@ class RunView(Protocol):
         """What the arguments show of its destination: `per`'s value, an origin, an instance or `None`."""
 
     def address(self) -> Address | None:
-        """What its latest error names, unless the user has said which calls belong together."""
+        """What its latest failure shows, unless the user has said which calls belong together."""
 
     def circuit(self) -> Hashable:
         """Which of a breaker's counts is its own."""
@@ -93,9 +93,9 @@ class Retry:
     """A retry that a gate holds. Times are on `clock.now()`, and infinite where there is no limit."""
 
     after: Outcome
-    due: float  # When the schedule would make it.
     took: float  # How long the failed attempt took, in seconds.
-    ends: float  # About when the call would end if every remaining attempt failed like the last.
+    # Gives about when the call would end if every remaining attempt failed like the last.
+    ends: Callable[[], float]
     deadline: float  # No wait may pass this.
 
 

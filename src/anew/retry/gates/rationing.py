@@ -176,10 +176,11 @@ class Rationing:
             ticket.returns += 1
             self._queue.move_to_end(run, last=ticket.returns > _RETURNS_TO_HEAD)
             return ticket
-        ticket.quiet = max(0.0, retry.ends - now) / 2
+        ends = min(retry.ends(), retry.deadline)
+        ticket.quiet = max(0.0, ends - now) / 2
         if retry.deadline < inf:
             ticket.last_chance = retry.deadline - ticket.quiet / 2
-        ticket.ends = min(retry.ends, ticket.last_chance)
+        ticket.ends = min(ends, ticket.last_chance)
         head = next(iter(self._queue.values()))
         # A call that began before the head failed is of the head's batch, however late it fails.
         if now >= head.ends and ticket.failed - retry.took >= head.failed:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
+from queue import Empty, SimpleQueue
 from typing import Any, Protocol, Self
 
 from anew.retry.timing import clock
@@ -108,13 +109,16 @@ class LoopSignal:
 
 class _ThreadSignal:
     def __init__(self) -> None:
-        self._event = threading.Event()
+        self._queue: SimpleQueue[bool] = SimpleQueue()  # Unlike an Event, it is safe in a finalizer.
 
     def set(self) -> None:
-        self._event.set()
+        self._queue.put(True)
 
     async def wait(self, seconds: float) -> bool:
-        return self._event.wait(min(seconds, LONGEST_WAIT))
+        try:
+            return self._queue.get(timeout=max(0.0, min(seconds, LONGEST_WAIT)))
+        except Empty:
+            return False
 
 
 class Runtime:

@@ -120,7 +120,7 @@ async def layers():
         first = await serve(forwarding(await serve(forwarding(last))))
         print("\nCalls that reach a dead server, for one request")
         for name, call, expected in [
-            ("two decorators over a channel", retrying(retrying(last)), 13),
+            ("two decorators over a channel", retrying(retrying(last)), 29),
             ("a chain of three servers", first, 5),
         ]:
             calls = 0

@@ -154,6 +154,12 @@ def overload(scale):
         "50 workers against 20 a second", workers(50, n(2000)), lambda: rate_limit(20), Goal(98, p99=6)
     )
     yield Workload(
+        "The same workers, with calls of 50 ms",
+        workers(50, 2000),
+        lambda: rate_limit(20, takes=0.05),
+        Goal(75, p99=20),
+    )
+    yield Workload(
         "1,000 a second against 100 a second, for good",
         steady(n(1000), 15),
         lambda: rate_limit(n(100)),

@@ -78,8 +78,9 @@ def unanswered(reading: Reading, trail: Trail, request: Any = None, *, sent: boo
     if not requests and HTTP.isdisjoint(trail.frames):  # A user's test has made the error by hand.
         return reading
     # What fails beneath a transport that calls an app is the app's own work, so the request has arrived.
-    is_in_app = any(frame.f_globals["__name__"].endswith(_APP_TRANSPORTS) for frame in trail.within(HTTP))
-    unsent = (not sent or trail.was_connecting()) and not is_in_app
+    unsent = (not sent or trail.was_connecting()) and not any(
+        frame.f_globals["__name__"].endswith(_APP_TRANSPORTS) for frame in trail.within(HTTP)
+    )
     doubt = doubt_about(requests, may_have_run=not unsent)
     request = requests[-1] if requests else None
     return Reading(reading.transient, reading.code, False, doubt, unsent, None, request, reading.timed_out)

@@ -13,9 +13,9 @@ class Account:
 
     __slots__ = ("_held", "answers_seen", "futility", "rationing", "used")
 
-    def __init__(self) -> None:
+    def __init__(self, *, hears_others: bool) -> None:
         self.futility = Futility()
-        self.rationing = Rationing()
+        self.rationing = Rationing(hears_others)
         self.used = 0.0  # When a call last failed here, or asked for a retry.
         self.answers_seen = 0
         self._held: tuple[float, str, str | None] | None = None  # When it last held a call, and which.

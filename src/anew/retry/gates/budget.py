@@ -135,7 +135,8 @@ class Budget(Gate):
         place = self._places.get(destination.place) or self._places.setdefault(destination.place, _Place())
         account = self._accounts.get(destination)
         if account is None:
-            account = self._accounts[destination] = place.accounts[destination] = Account()
+            account = Account(hears_others=destination.address is not None)
+            self._accounts[destination] = place.accounts[destination] = account
         elif account.answers_seen != place.answers:
             account.futility.answered()  # It may have been this account's, so nothing is proved.
         account.used, account.answers_seen, self.listening = now, place.answers, True

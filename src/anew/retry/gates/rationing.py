@@ -46,9 +46,9 @@ _RECOVERY_TRIES, _RECOVERY_TIMEOUTS = 5, 10
 # A retry that has run this many times as long as a failure takes counts as answered. If it is higher, the
 # queue waits behind calls that run for hours. If it is lower, a slow failure passes for an answer.
 _OUTLASTS = 2
-# Once so many calls have run out of attempts with no retry answered in between, no call outstays its
-# schedule. If it is higher, a dead destination ties up workers for longer. If it is lower, a batch that
-# has yet to find a low rate limit gives up.
+# Once so many calls have run out of attempts, and no retry has been answered for `LONGEST_HOLD`, no call
+# outstays its schedule. If it is higher, a dead destination ties up workers for longer. If it is lower, a
+# batch that has yet to find a low rate limit gives up.
 _IN_VAIN = 8
 # A call whose retry fails goes back to the head of the queue so many times, and then to its end. If it is
 # higher, calls that always fail take the probes. If it is lower, an unlucky call waits out the queue again.
@@ -91,6 +91,7 @@ class Rationing:
         "_clean",
         "_fails_in",
         "_flying",
+        "_hears_others",
         "_in_vain",
         "_landed",
         "_queue",
@@ -99,7 +100,8 @@ class Rationing:
         "_tokens",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, hears_others: bool) -> None:
+        self._hears_others = hears_others  # Whether a first try that it hears of may have gone elsewhere.
         self._tokens = _CAPACITY
         self._tickets: OrderedDict[RunKey, Ticket] = OrderedDict()
         self._queue: OrderedDict[RunKey, Ticket] = OrderedDict()
@@ -150,6 +152,8 @@ class Rationing:
             if not answered:
                 return
             self._clean += 1
+            if not self._hears_others:
+                self._in_vain = 0
             # A service without a backlog is not buried in stale work, so the queue may offer it more.
             has_room = not self._backlogged or self._fails_in < _PROMPT
             self._earn(_FOR_FIRST_TRY_WITH_ROOM if self._queue and has_room else _FOR_FIRST_TRY)
@@ -163,7 +167,7 @@ class Rationing:
             if outcome is not Outcome.FAILURE and outcome is not Outcome.OVERLOAD:
                 del self._tickets[run]
                 self._queue.pop(run, None)
-                self._in_vain += outcome is Outcome.EXHAUSTED
+                self._in_vain += outcome is Outcome.EXHAUSTED and now >= self._answered + LONGEST_HOLD
                 if outcome is not Outcome.ABANDONED:
                     self._room = min(self._room + 1, _SLACK)
         self._advance(now)

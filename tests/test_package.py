@@ -42,6 +42,7 @@ def test_the_public_names_are_pinned_and_in_the_reference(module):
 
 RETRIES_WITHOUT_GRPC = """
 import asyncio, sys
+at_start = set(sys.modules)  # Old Google packages load their namespaces from a .pth file.
 import anew, anew.http, anew.once.keeper, anew.once.ledger, anew.once.memory, anew.once.redis
 async def fail(error):
     await asyncio.sleep(1) if error is None else None
@@ -52,7 +53,7 @@ for on in (anew.is_retryable, anew.is_transient, (OSError, anew.has_retry_hint))
             asyncio.run(anew.retrying(on=on, wait=0, attempt_timeout=0.002).call(fail, error))
         except (anew.RetryableError, OSError, KeyError):
             pass
-print(*{name.partition(".")[0] for name in sys.modules if name != "google"})
+print(*{name.partition(".")[0] for name in sys.modules.keys() - at_start})
 """
 
 

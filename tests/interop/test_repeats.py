@@ -180,6 +180,7 @@ async def httpx_transport(url, method):
 )
 @pytest.mark.parametrize(("method", "requests"), [("GET", 2), ("POST", 1)])
 async def test_an_error_that_names_no_request_is_judged_by_the_one_behind_it(read, method, requests, web):
+    peer(read.__name__.partition("_")[0])  # Skip here, since gather() would swallow that.
     url = web.play("hang_up" if read is httpx_transport else "cut_body")
     await asyncio.gather(POLICY.call(read, url, method), return_exceptions=True)
     assert len(web.methods) == requests

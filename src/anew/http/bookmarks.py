@@ -160,12 +160,14 @@ class EventStream:
         if not has_id and (name in _HEARTBEATS or not (name or b"data" in fields)):
             return self._has_news or clock.now() >= self._reopened + _LASTING
         mark = hash(tuple(line for line in lines if line[0] != b"retry"))
-        if self._is_catching_up if has_id else not self._has_news:
-            # The server has gone back further than was asked, or greets each connection alike.
-            if mark in self._recent if has_id else mark == self._greeting:
-                return False
-            if mark == self._first or mark in self._recent:
-                raise CannotResumeError("the server has started the stream again")
+        if has_id:
+            may_be_old, is_repeat = self._is_catching_up, mark in self._recent
+        else:
+            may_be_old, is_repeat = not self._has_news, mark == self._greeting
+        if may_be_old and is_repeat:  # The server has gone back too far, or greets each connection alike.
+            return False
+        if may_be_old and (mark == self._first or mark in self._recent):
+            raise CannotResumeError("the server has started the stream again")
         self._has_news = True
         if has_id:
             self._is_catching_up, self._first = False, self._first or mark

@@ -142,8 +142,10 @@ class _Requester:
         with_effect: list[Any] = []
         while True:
             hop = Hop(io, self._operation, options, request, auth, is_safe=self._is_safe(request))
-            hop.first, hop.is_whole, hop.with_effect, first = first, is_whole, with_effect, None
-            response = await hop.send(streamed=streamed, follows=follows)
+            response = await hop.send(
+                first, with_effect, streamed=streamed, follows=follows, is_whole=is_whole
+            )
+            first = None
             response.history = [*history, *response.history]
             if not (follows and response.has_redirect_location):
                 return response

@@ -8,7 +8,7 @@ from anew.errors.chain import raise_again
 from anew.errors.readers.http import GAVE_UP_HEADER
 from anew.errors.readers.http_requests import has_key, requests_on
 from anew.errors.readers.trail import Trail
-from anew.errors.reading import Doubt
+from anew.errors.reading import Doubt, Reading
 from anew.errors.sources import read_own
 from anew.http import uploads
 from anew.http.bookmarks import CannotResumeError, EventStream, has_tag, is_event_stream, range_of
@@ -31,8 +31,8 @@ _OURS = "_anew_stands_for_response"  # On an error that takes a response through
 class Hop:
     """`is_safe` says that the request has no effect, or the same one however often it is sent."""
 
-    first: FirstTry | None = None
-    is_whole = False  # Whether the client itself must follow redirects, within each attempt.
+    _first: FirstTry | None = None
+    _client_follows = False
     _streamed = True
     _may_have_run = False
     _response: Any = None  # That of the attempt that has succeeded.
@@ -42,13 +42,17 @@ class Hop:
     ) -> None:
         self._io, self._operation, self._options = io, operation, options
         self._request, self._auth, self._is_safe = request, auth, is_safe
-        self.with_effect: list[
-            Any
-        ] = []  # The requests, this one or those that led to it, that may have had one.
 
-    async def send(self, *, streamed: bool, follows: bool) -> Any:
-        """The last response, with its body read unless it is `streamed`."""
-        self._streamed, self._follows = streamed, follows
+    async def send(
+        self, first: FirstTry | None, with_effect: list[Any], *, streamed: bool, follows: bool, is_whole: bool
+    ) -> Any:
+        """The last response, with its body read unless it is `streamed`.
+
+        `with_effect` has the requests that led to this one and may have had an effect, and gets this one
+        if it may. With `is_whole`, the client itself follows redirects, within each attempt.
+        """
+        self._first, self._with_effect = first, with_effect
+        self._streamed, self._follows, self._client_follows = streamed, follows, is_whole and follows
         # Two attempts cannot share a body, and a loser's open response would have nobody to close it.
         may_hedge = (
             self._is_safe and not streamed and type(self._request.stream) is self._io.library.ByteStream
@@ -57,7 +61,7 @@ class Hop:
             return await self._retry(self._attempt, may_hedge)
         except BaseException as error:
             if not vars(error).pop(_OURS, False):
-                if self.with_effect:
+                if self._with_effect:
                     effects.attach(error)
                 if self._response is not None:  # The call was cancelled while a hook ran.
                     await self._io.close(self._response)
@@ -92,8 +96,9 @@ class Hop:
             response = await self._exchange(request, self._streamed or not self._io.has_own_send)
             await self._take_body(response)
         except BaseException as error:
-            had_no_effect = response is None and _shows_no_effect(error, request)
-            self._weigh(scope, error, had_no_effect)
+            reading = read_own(error)
+            had_no_effect = response is None and _shows_no_effect(error, reading, request)
+            self._weigh(scope, error, reading, had_no_effect)
             if withdraw and had_no_effect:
                 withdraw()
             if response is not None:
@@ -102,16 +107,16 @@ class Hop:
         if withdraw and response.status_code in _NOT_APPLIED:
             withdraw()
         elif withdraw:
-            self.with_effect.append(request)
+            self._with_effect.append(request)
         self._response = response
         return response
 
     async def _exchange(self, request: Any, streams: bool = True) -> Any:
         """Send the request once. An error status is raised, so that the policy can judge it."""
-        if self.first is None:
+        if self._first is None:
             response = await self._transmit(request, streams)
         else:
-            (response, task, cancels), self.first = self.first, None
+            (response, task, cancels), self._first = self._first, None
             if isinstance(response, Exception):
                 if not self._io.blocking:  # The driver began too late to see a cancellation of that try.
                     await cancellation.raise_if_behind(response, task, cancels)
@@ -123,7 +128,7 @@ class Hop:
         return response
 
     async def _transmit(self, request: Any, streams: bool) -> Any:
-        io, extensions, follows = self._io, request.extensions, self.is_whole and self._follows
+        io, extensions, follows = self._io, request.extensions, self._client_follows
         send = partial(io.send, request, stream=streams, auth=self._auth, follow_redirects=follows)
         if not io.blocking or (left := time_left()) is None:
             return await send()
@@ -168,10 +173,9 @@ class Hop:
                 raise
         raise CannotResumeError(f"the server answered {status}")
 
-    def _weigh(self, scope: Scope, error: BaseException, had_no_effect: bool) -> None:
+    def _weigh(self, scope: Scope, error: BaseException, reading: Reading, had_no_effect: bool) -> None:
         """Forbid the retry that the policy might allow, if it would be unsafe or of no use."""
         request, record = self._request, give_up.record_on(error)
-        reading = read_own(error)
         # An auth flow or a hook may have sent a POST of its own.
         is_anothers = reading.doubt is Doubt.REQUEST and not _is_same(reading.request, request)
         if is_anothers or not (had_no_effect or self._is_safe or has_key(request)):
@@ -183,8 +187,8 @@ class Hop:
         elif reading.status == 409 and reading.transient and not self._may_have_run:
             scope.forbid_repeat(Reason.NOT_RETRYABLE)  # The conflict is not with an attempt of ours.
         self._may_have_run = self._may_have_run or not had_no_effect
-        if not (had_no_effect or self._is_safe or self.with_effect[-1:] == [request]):
-            self.with_effect.append(request)
+        if not (had_no_effect or self._is_safe or self._with_effect[-1:] == [request]):
+            self._with_effect.append(request)
 
     def _status_error(self, response: Any) -> Any:
         error = self._io.library.HTTPStatusError(
@@ -196,19 +200,18 @@ class Hop:
     def _mark_as_last(self, response: Any, error: BaseException) -> None:
         """Tell the layers around that this response has had its retries, or must have none."""
         record = give_up.pass_record(error, response)
-        is_in_doubt = not all(map(has_key, self.with_effect))
+        is_in_doubt = not all(map(has_key, self._with_effect))
         # The SDKs of openai and anthropic send this header, and obey the one that is set here.
         is_for_an_sdk = "x-stainless-retry-count" in self._request.headers
         if is_for_an_sdk and (is_in_doubt or (record and record.ran_out)) and not read_own(error).refused:
             response.headers.update({"x-should-retry": "false", GAVE_UP_HEADER: "1"})
 
 
-def _shows_no_effect(error: BaseException, request: Any) -> bool:
+def _shows_no_effect(error: BaseException, reading: Reading, request: Any) -> bool:
     """Whether `error` is about this very request, and not a hook's, and shows that it has not run."""
     if not isinstance(error, Exception):
         trail = Trail(error)
         return trail.was_connecting() and requests_on(trail)[-1:] == [request]
-    reading = read_own(error)
     return _is_same(reading.request, request) and (reading.had_no_effect or reading.status in _NOT_APPLIED)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from anew.errors.readers.http_requests import doubt_about, has_key, requests_of, requests_on
 from anew.errors.readers.sockets import read_broken_connection, read_os_error
 from anew.errors.readers.table import Reader, find
-from anew.errors.readers.trail import HTTP, Trail, beneath
+from anew.errors.readers.trail import HTTP, Trail, beneath, entries_of
 from anew.errors.reading import NOTHING, THROTTLED, TIMED_OUT, TRANSIENT, Doubt, Reading
 from anew.errors.retry_after import delay_in
 
@@ -88,10 +88,9 @@ def unanswered(reading: Reading, trail: Trail, request: Any = None, *, sent: boo
 
 def _answered(error: Any, status: int, headers: Any, requests: list[Any]) -> Reading:
     """A client that raises in the midst of redirects, or that keeps no history, has them in its frames."""
-    entry = error.__traceback__
-    while entry is not None and entry.tb_frame.f_code.co_name not in ("send", "open", "_request"):
-        entry = entry.tb_next
-    return read_status(status, headers, requests if entry is None else requests_on(Trail(error)) + requests)
+    if any(entry.tb_frame.f_code.co_name in ("send", "open", "_request") for entry in entries_of(error)):
+        requests = requests_on(Trail(error)) + requests
+    return read_status(status, headers, requests)
 
 
 def _read_response(error: Any) -> Reading:

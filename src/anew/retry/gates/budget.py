@@ -71,13 +71,14 @@ class Budget(Gate):
                 if account.futility.is_at_rest() and now < self._rescued + _IDLE:
                     account.futility.expect_streaks()
                 account.hear(run, outcome, now)
-            elif (destination := self._destination_of(run)).address is not None or run.attempts > 1:
-                self._tell(destination, run, outcome, now)
-            elif outcome is SUCCESS or outcome is Outcome.ANSWER:
-                for place in {destination.place, None}:
-                    self._share(place, run, outcome, now)
             else:
-                self._tell(destination, run, outcome, now)
+                destination = self._destination_of(run)
+                is_answer = outcome is SUCCESS or outcome is Outcome.ANSWER
+                if is_answer and destination.address is None and run.attempts <= 1:
+                    for place in {destination.place, None}:
+                        self._share(place, run, outcome, now)
+                else:
+                    self._tell(destination, run, outcome, now)
             self._forget_old(now)
 
     def admit(self, run: RunView, after: Outcome, due: float) -> Admission:

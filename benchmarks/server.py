@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager
 import grpc
 
 from anew import RetryableError
-from anew.grpc import Once, server_interceptor
+from anew.grpc import MemoryStore, Once, server_interceptor
 from benchmarks.services import Backend, ThrottledError
 from benchmarks.workloads import by_name
 
@@ -121,7 +121,9 @@ class Passthrough(grpc.aio.ServerInterceptor):
 
 async def serve(address, interceptor="none"):
     ours = [server_interceptor()]
-    once = [server_interceptor(once=Once("/bench/charge", caller=None, keep=2, timeout=1))]
+    once = [
+        server_interceptor(once=Once("/bench/charge", caller=None, store=MemoryStore(), keep=2, timeout=1))
+    ]
     interceptors = {"none": [], "no-op": [Passthrough()], "anew": ours, "once": once}[interceptor]
     server, service = grpc.aio.server(interceptors=interceptors, options=OPTIONS + LARGE), Service()
     handlers = {

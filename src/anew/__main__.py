@@ -19,7 +19,7 @@ from anew import (
     make_coordination_error,
     retrying,
 )
-from anew.grpc import Once, server_interceptor, wrap_channel
+from anew.grpc import MemoryStore, Once, server_interceptor, wrap_channel
 from anew.http import wrap_client
 from anew.testing import Fault, inject_faults
 
@@ -143,7 +143,9 @@ async def cut_a_download() -> bool:
 async def main() -> int:
     logging.getLogger("anew").setLevel(logging.ERROR)
     faults = inject_faults()
-    server = grpc.aio.server(interceptors=[faults, server_interceptor(once=Once([CHARGE], caller=None))])
+    server = grpc.aio.server(
+        interceptors=[faults, server_interceptor(once=Once([CHARGE], caller=None, store=MemoryStore()))]
+    )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("demo.Flaky", HANDLERS)])
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()

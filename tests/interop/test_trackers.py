@@ -3,7 +3,7 @@
 import pytest
 
 from anew import Status, StatusError
-from anew.grpc import Once, server_interceptor
+from anew.grpc import MemoryStore, Once, server_interceptor
 from tests.support.once import failure, key
 from tests.support.rpcs import handler, raising
 from tests.support.service import Note, eventually, finish, start
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.interop
 
 
 def interceptor():
-    return server_interceptor(once=Once(["/test.Notes/Get"], caller=None))
+    return server_interceptor(once=Once(["/test.Notes/Get"], caller=None, store=MemoryStore()))
 
 
 @pytest.mark.parametrize("metadata", [None, key("a")], ids=["ordinary", "once-only"])

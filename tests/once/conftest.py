@@ -1,12 +1,13 @@
-"""Every test that takes `shop` runs against both stores."""
+"""Every test that takes `shop` runs against each store."""
 
 import asyncio
 from uuid import uuid4
 
 import pytest
 
-from anew.grpc import MemoryStore, Once, server_interceptor
-from tests.support.once import METHODS, redis_store
+from anew.grpc import MemoryStore, Once, SqlStore, server_interceptor
+from tests.support.once import METHODS, Engines, redis_store
+from tests.support.postgres import Postgres
 from tests.support.redis import Redis
 from tests.support.service import Note
 
@@ -35,6 +36,11 @@ class Shop:
     async def bare(self, *args, **options):
         return (await self.replica(*args, **options)).stub("bare")
 
+    async def flush(self):
+        """Redis gets an outcome just after the reply. A question goes behind it."""
+        for once in self.onces:
+            await once._keeper.introduce()
+
     async def drain(self):
         self.gate.set()
         for once in self.onces:
@@ -43,24 +49,60 @@ class Shop:
 
 @pytest.fixture(scope="package")
 def shared_redis():
-    with Redis() as server:
+    with Redis("--appendonly", "yes", "--appendfsync", "no") as server:
         yield server
 
 
-@pytest.fixture(params=["memory", pytest.param("redis", marks=pytest.mark.interop)])
-async def shop(request, serve):
+@pytest.fixture(scope="package")
+def shared_postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+async def engines():
+    async with Engines() as engines:
+        yield engines
+
+
+def peers(*names):
+    return [pytest.param(name, marks=pytest.mark.interop) for name in names]
+
+
+def database_url(request, kind):
+    if kind == "sqlite":
+        return f"sqlite+aiosqlite:///{request.getfixturevalue('tmp_path')}/once.db"
+    return request.getfixturevalue("shared_postgres").url.replace("postgresql", f"postgresql+{kind}")
+
+
+@pytest.fixture(params=peers("sqlite", "asyncpg", "psycopg"))
+def database(request):
+    return database_url(request, request.param)
+
+
+@pytest.fixture(params=["memory", *peers("redis", "sqlite", "asyncpg")])
+def make_store(request, engines):
+    """Each call gives another replica's way to the one store."""
+    name = f"once_{uuid4().hex}"
     if request.param == "memory":
         store = MemoryStore()
-        shop = Shop(serve, lambda: store)
-    else:
-        url, prefix = request.getfixturevalue("shared_redis").url, uuid4().hex
-        shop = Shop(serve, lambda: redis_store(url, prefix))
+        return lambda: store
+    if request.param == "redis":
+        url = request.getfixturevalue("shared_redis").url
+        return lambda: redis_store(url, name)
+    url = database_url(request, request.param)
+    return lambda: SqlStore(engines.make(url), table=name)
+
+
+@pytest.fixture
+async def shop(make_store, serve):
+    shop = Shop(serve, make_store)
     yield shop
     await shop.drain()
 
 
 @pytest.fixture
-async def own_shop(serve):
+async def own_shop(engines, serve):
     """For tests that bring their own stores. By default each replica has a memory store to itself."""
     shop = Shop(serve, MemoryStore)
     yield shop

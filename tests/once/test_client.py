@@ -29,7 +29,7 @@ class Loser(grpc.aio.ServerInterceptor):
 
         async def serve(request, context):
             response = await getattr(handler, shape)(request, context)
-            if self.losing:
+            if self.losing and details.method in METHODS:
                 self.losing -= 1
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "lost")
             return response
@@ -56,7 +56,7 @@ async def test_lost_responses_are_replayed(shop, via):
     for number, call in enumerate([lambda: stub.Get(Note()), lambda: stub.Put(iter(large))] * 2, 1):
         loser.losing = 2
         assert await call() == Note(number=number)
-    assert server.calls == 4 * 3 + 2 and len({seen["idempotency-key"] for seen in server.metadata}) == 4
+    assert server.calls == 4 * 3 and len({seen["idempotency-key"] for seen in server.metadata}) == 4
 
 
 @vias
@@ -65,7 +65,7 @@ async def test_first_contact_is_no_attempt(own_shop, via):
     stub = server.stub(via, retrying(attempts=1, hooks=events.append), once=METHODS)
     assert len({note.number for note in await asyncio.gather(*(stub.Get(Note()) for _ in range(5)))}) == 5
     await stub.Get(Note())
-    assert server.calls <= 11 and not events
+    assert (server.calls, len(server.contacts)) == (6, 1) and not events
 
 
 @vias
@@ -78,7 +78,7 @@ async def test_not_applied_is_retried_and_a_recorded_error_is_not(own_shop, via)
     server = await own_shop.replica(handler)
     stub = server.stub(via, EAGER, once=METHODS)
     error = await failure(stub.Get(Note()))
-    assert (error.details(), server.calls) == ("declined", 4) and not isinstance(error, OutcomeUnknownError)
+    assert (error.details(), server.calls) == ("declined", 3) and not isinstance(error, OutcomeUnknownError)
     error = await failure(stub.Get(Note()))
     assert error.code().name == "UNAVAILABLE" and not isinstance(error, OutcomeUnknownError)
 
@@ -92,7 +92,7 @@ async def test_no_layer_retries_an_unknown_outcome(own_shop, via):
     server = await own_shop.replica(handler)
     stub = server.stub(via, EAGER, once=METHODS)
     error = await unknown(EAGER.call(lambda: stub.Get(Note(), metadata=key("mine"))))
-    assert (error.key, error.code().name, server.calls, own_shop.charges) == ("mine", "UNKNOWN", 2, 1)
+    assert (error.key, error.code().name, server.calls, own_shop.charges) == ("mine", "UNKNOWN", 1, 1)
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), copy.key, copy.code()) == (OutcomeUnknownError, "mine", error.code())
 

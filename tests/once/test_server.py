@@ -130,7 +130,12 @@ async def test_the_order_of_a_map_does_not_make_another_request():
         runs.append(dict(request))
         return b"ok"
 
-    runs, server = [], grpc.aio.server(interceptors=[server_interceptor(once=Once("x.Y/", caller=None))])
+    runs, server = (
+        [],
+        grpc.aio.server(
+            interceptors=[server_interceptor(once=Once("x.Y/", caller=None, store=MemoryStore()))]
+        ),
+    )
     handlers = {"Z": grpc.unary_unary_rpc_method_handler(handler, Struct.FromString)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("x.Y", handlers)])
     port = server.add_insecure_port("127.0.0.1:0")
@@ -388,14 +393,16 @@ async def test_methods_are_named_as_users_write_them(own_shop, methods):
     ("make", "message"),
     [
         (lambda: Once(["a.B/C"]), "caller"),
+        (lambda: Once(["a.B/C"], caller=None), "needs a store.*SqlStore.*RedisStore.*MemoryStore"),
+        (lambda: Once(["a.B/C"], caller=None, store=MemoryStore), "not a store"),
         (lambda: Once(["Charge"], caller=None), "package.Service/Method"),
         (lambda: Once(["/test.Notes/Gte"], caller=None), "did you mean ./test.Notes/Get"),
         (lambda: Once(["/test.Notes/List"], caller=None), "response stream"),
         (lambda: Once(["a.B/C"], caller="user"), "function of the context"),
         (lambda: Once(["a.B/C"], caller=None, store="redis://localhost"), "RedisStore"),
-        (lambda: Once(["a.B/C"], caller=None, keep=0), "keep must be more than zero"),
-        (lambda: Once(["a.B/C"], caller=None, timeout=float("inf")), "timeout must be"),
-        (lambda: Once(["a.B/C"], caller=None, max_running=0), "max_running"),
+        (lambda: Once(["a.B/C"], caller=None, store=MemoryStore(), keep=0), "keep must be more than zero"),
+        (lambda: Once(["a.B/C"], caller=None, store=MemoryStore(), timeout=float("inf")), "timeout must be"),
+        (lambda: Once(["a.B/C"], caller=None, store=MemoryStore(), max_running=0), "max_running"),
         (lambda: MemoryStore("1 GB"), "max_bytes"),
         (lambda: server_interceptor(once=["a.B/C"]), r"Once\("),
         (lambda: RedisStore(pytest.importorskip("redis").Redis()), "redis.asyncio.Redis"),

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from anew import RetryableError, retrying
-from anew.grpc import Once, server_interceptor, wrap_channel
+from anew.grpc import MemoryStore, Once, server_interceptor, wrap_channel
 from tests.support.flaky import note
 from tests.support.rpcs import DOWN, Hanging, failure, shapes, vias
 from tests.support.service import Note, Stub, eventually, finish, free_address, start
@@ -281,7 +281,7 @@ async def test_a_second_layer_on_one_channel_is_refused(serve, via):
 @both
 async def test_a_callers_own_key_counts_once_the_server_has_stopped_de_duplicating(serve, via):
     class Rollback(grpc.aio.ServerInterceptor):
-        inner = server_interceptor(once=Once("/test.Notes/Get", caller=None))
+        inner = server_interceptor(once=Once("/test.Notes/Get", caller=None, store=MemoryStore()))
 
         async def intercept_service(self, continuation, details):
             return await (

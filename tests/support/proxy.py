@@ -9,6 +9,7 @@ class Proxy:
 
     host = "127.0.0.1"
     marker = None
+    bytes_a_second = None
 
     def __init__(self, *targets):
         self.targets = list(targets)
@@ -69,4 +70,6 @@ class Proxy:
                     self.held.append(data)
                 else:
                     writer.write(data)
+                if self.bytes_a_second:
+                    await asyncio.sleep(len(data) / self.bytes_a_second)
         writer.close()

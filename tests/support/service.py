@@ -139,10 +139,11 @@ class Server(grpc.aio.ServerInterceptor):
     def __init__(self, stack):
         self._stack = stack
         self.faults = inject_faults()
-        self.metadata = []
+        self.metadata, self.contacts = [], []
 
     async def intercept_service(self, continuation, details):
-        self.metadata.append(dict(details.invocation_metadata))
+        seen = self.contacts if details.method.endswith("-anew-once") else self.metadata
+        seen.append(dict(details.invocation_metadata))
         return await continuation(details)
 
     @property

@@ -27,6 +27,13 @@ def checked_key(key: object) -> str:
     return name
 
 
+def spelt(name: str, known: Iterable[str]) -> str:
+    """`name` in the letter case that RPCs carry, if protobuf has its service or it is among `known`."""
+    service = split(name)[0]
+    names = *(f"/{service}/{method}" for method in _methods_of(service)), *known
+    return next((other for other in names if other.lower() == name.lower()), name)
+
+
 def split(name: str) -> tuple[str, str]:
     service, _, method = name.removeprefix("/").rpartition("/")
     return service, method

@@ -24,6 +24,7 @@ _UNCONNECTED = (
     "errors resolving",
     "empty address list",
 )
+_BODY_WITHOUT_STATUS = "Data frame with END_STREAM flag received"
 
 
 # Statuses that do not mean what they say.
@@ -37,12 +38,25 @@ def is_false_internal(status: AioRpcError) -> bool:
 def is_transport_cancel(status: AioRpcError) -> bool:
     """Whether a CANCELLED is a server's own, for a call that it will not start, or a reset stream.
 
-    Only the text tells. A handler's CANCELLED has the handler's message, or an empty one.
+    Only the text tells. A handler's CANCELLED has the handler's message, or an empty one. A proxy may add
+    any headers, so only trailers of gRPC's or ours show that a handler has forwarded this one.
     """
-    if status.code() is not StatusCode.CANCELLED or status.trailing_metadata():
-        return False
     details = status.details() or ""
-    return details == "CANCELLED" or "RST_STREAM" in details
+    is_its_text = status.code() is StatusCode.CANCELLED and (
+        details == "CANCELLED" or "RST_STREAM" in details
+    )
+    return is_its_text and not any(
+        key.startswith(("grpc-", "anew-")) for key, _ in status.trailing_metadata() or ()
+    )
+
+
+def is_error_page(status: AioRpcError) -> bool:
+    """A stream can meet the end of a proxy's 502 page before its headers, and then loses the HTTP status."""
+    is_its_code = status.code() in (
+        StatusCode.UNKNOWN,
+        StatusCode.INTERNAL,
+    )  # The second, if a reset follows.
+    return is_its_code and _BODY_WITHOUT_STATUS in (status.details() or "")
 
 
 def says_unconnected(error: BaseException) -> bool:

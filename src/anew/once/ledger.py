@@ -1,46 +1,78 @@
 """What a client remembers between its once-only calls."""
 
+import threading
 from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
 
+from anew.once.keys import KEEP, NO_STORE, STORE, TIME
 from anew.retry.reporting.logs import logger
 from anew.retry.timing import clock
 
-NO_STORE = "none"  # The server does not de-duplicate, or has yet to say that it does.
+_SETTLED_KEYS = 10_000
+_MARGIN = 1.2  # A server's records stay somewhat longer than its `keep`.
 
-_KEYS_REMEMBERED = 10_000
+
+@dataclass(slots=True)
+class Trace:
+    """Where one key has been. A later call may bring it again, and must not take it to another store."""
+
+    store: str = NO_STORE
+    doubts: int = 0  # Attempts that are under way, or whose end told nothing.
+    is_pinned: bool = False  # An attempt has ended without being refused.
+    has_run: bool = False
+
+    @property
+    def may_have_run(self) -> bool:
+        return self.has_run or self.doubts > 0
 
 
 class Ledger:
     """What a client knows of one once-only method: the server's store and clock, and where keys went."""
 
     def __init__(self, method: str) -> None:
-        self._method, self._has_warned = method, False
+        self.method, self._has_warned = method, False
         self.store = NO_STORE
-        self._offset = 0.0
-        # A later call may bring a caller's own key again, and must not take it to another store. So each
-        # has its store, and the number of attempts that are not known to have been refused there.
-        self._keys: OrderedDict[str, tuple[str, float]] = OrderedDict()
+        self.has_met = False  # Whether a server has answered a first contact, in whatever way.
+        self._offset, self._keep = 0.0, 86400.0
+        self._lock = threading.Lock()
+        self._settled: OrderedDict[str, Trace] = OrderedDict()  # The latest keys whose fate the caller knows.
+        self._open: OrderedDict[str, tuple[Trace, float]] = OrderedDict()  # All others, and since when.
 
-    def hear(self, store: str, time: str) -> None:
-        """Take in the store that a reply names, and the server's Unix time in milliseconds."""
-        self.store = store
+    def hear(self, fields: Mapping[str, str]) -> None:
+        """Take in what a reply says of the store and the time. One that names no store has none."""
+        self.store, self.has_met = fields.get(STORE, NO_STORE), True
         if self.store == NO_STORE and not self._has_warned:
             self._has_warned = True
-            logger.warning("%s is in once=, but its server does not de-duplicate it", self._method)
-        if time.isdecimal():
+            logger.warning("%s is in once=, but its server does not de-duplicate it", self.method)
+        if (time := fields.get(TIME, "")).isdecimal():
             self._offset = float(time) - clock.now() * 1000
+        if KEEP in fields and fields[KEEP].isdecimal():
+            self._keep = float(fields[KEEP]) + 1
+
+    def meet_stranger(self) -> None:
+        """The server does not know of first contacts. Its reply to a call will show what it does."""
+        self.has_met = True
 
     def server_time(self) -> str:
         return f"{max(0.0, clock.now() * 1000 + self._offset):.0f}"
 
-    def whereabouts(self, key: str) -> tuple[str, float]:
-        return self._keys.get(key, (self.store, 0))
+    def trace_of(self, key: str) -> Trace:
+        with self._lock:
+            self._forget(clock.now() - self._keep * _MARGIN)
+            return self._open[key][0] if key in self._open else self._settled.setdefault(key, Trace())
 
-    def count(self, key: str, store: str, change: float) -> None:
-        """Count an attempt in with 1, or out with -1. `inf` says that the key stays with its store."""
-        if store != NO_STORE:
-            store, attempts = self._keys.pop(key, (store, 0))
-            if attempts + change > 0:
-                self._keys[key] = store, attempts + change
-            if len(self._keys) > _KEYS_REMEMBERED:
-                self._keys.popitem(last=False)
+    def file(self, key: str, trace: Trace, *, is_open: bool) -> None:
+        with self._lock:
+            self._open.pop(key, None)
+            self._settled.pop(key, None)
+            if is_open:
+                self._open[key] = trace, clock.now()
+            else:
+                self._settled[key] = trace
+
+    def _forget(self, before: float) -> None:
+        while self._open and next(iter(self._open.values()))[1] < before:
+            self._open.popitem(last=False)
+        while len(self._settled) > _SETTLED_KEYS:
+            self._settled.popitem(last=False)

@@ -166,7 +166,13 @@ def _factory(shape: str, kind: type[_MultiCallable]) -> Any:
         freezer = as_copies(request_serializer) if intercepted else as_bytes(request_serializer)
         serializer = request_serializer if intercepted else None
         native = getattr(channel, shape)(method, serializer, response_deserializer, *args, **kwargs)
-        how = Method(route, freezer, *streams, self._connection, lambda _: channel.get_state())
+
+        def beside(_: object, suffix: str) -> Any:
+            return getattr(channel, shape)(
+                route.name + suffix, serializer, response_deserializer if intercepted else None
+            )
+
+        how = Method(route, freezer, *streams, self._connection, lambda _: channel.get_state(), beside)
         # proto-plus has no descriptors of services, but its clients make all their methods before a call.
         check = partial(router.check_against_stubs, route.name) if is_proto_plus(request_serializer) else None
         return kind(router, how, native, self._calls, check)

@@ -62,9 +62,16 @@ def _channel_state(transmit: Any) -> grpc.ChannelConnectivity | None:
     return quirks.channel_state_behind(transmit.args[0])
 
 
+def _beside(transmit: Any, suffix: str) -> Any:
+    continuation, details = transmit.args
+    name = details.method + (suffix.encode() if isinstance(details.method, bytes) else suffix)
+    rest = details.timeout, details.metadata, details.credentials, details.wait_for_ready
+    return partial(_transmit, continuation, grpc.aio.ClientCallDetails(name, *rest))
+
+
 def _method(router: Router, writes: bool, reads: bool, name: str | bytes) -> Method:
     route = router.route(name.decode() if isinstance(name, bytes) else name, reads)
-    return Method(route, _COPIES, writes, reads, None, _channel_state)
+    return Method(route, _COPIES, writes, reads, None, _channel_state, _beside)
 
 
 class RetryingInterceptor:

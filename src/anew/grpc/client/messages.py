@@ -32,6 +32,12 @@ def is_proto_plus(serializer: Serializer | None) -> bool:
     return type(getattr(serializer, "__self__", None)).__module__ == "proto.message"
 
 
+def blank_like(request: Any) -> Any:
+    """An empty request that the same serializer takes. Of a kind that may have none, the request itself."""
+    has_one = type(request) is bytes or hasattr(request, "SerializeToString") or hasattr(type(request), "pb")
+    return type(request)() if has_one else request
+
+
 def _require_bytes(request: object) -> bytes:
     if not isinstance(request, bytes):
         raise TypeError(f"a method without a request_serializer takes bytes, not {type(request).__name__}")

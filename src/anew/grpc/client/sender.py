@@ -10,14 +10,17 @@ import grpc
 from anew.grpc import quirks
 from anew.grpc.client.connection import Connection
 from anew.grpc.client.effect import Effect, hear_remote
-from anew.grpc.client.messages import Freezer
+from anew.grpc.client.messages import Freezer, blank_like
 from anew.grpc.client.routes import Route
 from anew.grpc.client.throttle import Throttle
-from anew.grpc.once.protocol import PREVIOUS_ATTEMPTS
+from anew.grpc.once.protocol import FIRST_CONTACT, PREVIOUS_ATTEMPTS
+from anew.once.keys import KEY, NO_STORE
 from anew.retry.options import Options
 from anew.retry.plan import Plan
 from anew.retry.scope import current, enclosing, lasting_deadline, nearest_deadline
 from anew.retry.timing import clock
+
+_READY = grpc.ChannelConnectivity.READY
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,8 @@ class Method:
     connection: Connection | None  # Interceptors have none.
     # The channel's state, given what sends its RPCs; `None` where it cannot be told.
     state: Callable[[Any], grpc.ChannelConnectivity | None]
+    # Given the same, what sends RPCs of this shape to the method whose name has a suffix after this one's.
+    beside: Callable[[Any, str], Any]
 
 
 class Sender:
@@ -87,11 +92,21 @@ class Sender:
         self.deadline = self.started + limit
         options = self.plan.options
         # The timeout of a first try that needs no driver; zero or less if it needs one.
-        if self.streams or route.has_effect or options.breaker or options.attempt_timeout < inf:
+        if (
+            self.streams
+            or options.breaker
+            or options.attempt_timeout < inf
+            or (route.has_effect and not self._is_recognised())
+        ):
             self.undriven_timeout = 0.0
         else:
             self.undriven_timeout = limit if scope is None else self.limit() - self.started
         self.effect = Effect(route, self._metadata) if route.has_effect else None
+
+    def _is_recognised(self) -> bool:
+        """Whether a once-only call has nothing to learn or to wait for before its first attempt."""
+        ledger = self.method.route.ledger
+        return ledger is not None and ledger.store != NO_STORE and self.channel_state() is _READY
 
     def limit(self) -> float:
         """The nearer of the call's own deadline and the one that it inherits."""
@@ -113,6 +128,17 @@ class Sender:
             credentials=self._credentials,
             wait_for_ready=self.wait_for_ready,
             compression=self._compression,
+        )
+
+    def introduce(self, timeout: float) -> Any:
+        """Send the first contact of a once-only method, with this call's credentials and an empty request."""
+        return self.method.beside(self._transmit, FIRST_CONTACT)(
+            iter(()) if self.method.streams_requests else blank_like(self.request),
+            timeout=timeout if timeout < quirks.LONGEST_TIMEOUT else None,
+            metadata=tuple(item for item in self._metadata or () if item[0].lower() != KEY),
+            credentials=self._credentials,
+            wait_for_ready=self.wait_for_ready,
+            compression=None,
         )
 
     def channel_state(self) -> grpc.ChannelConnectivity | None:

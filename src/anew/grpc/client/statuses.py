@@ -28,8 +28,8 @@ def breaker_status(error: BreakerOpenError) -> AioRpcError:
 
 
 def as_meant(status: AioRpcError) -> AioRpcError:
-    """A CANCELLED that neither the caller nor a handler chose is a fault of the transport."""
-    if not quirks.is_transport_cancel(status):
+    """A status that neither the caller nor a handler chose is a fault of the transport."""
+    if not (quirks.is_transport_cancel(status) or quirks.is_error_page(status)):
         return status
     details = f"the server or a proxy dropped the call: {status.details()}"
     return AioRpcError(

@@ -22,8 +22,9 @@ class Peer(NamedTuple):
 
 def copy_peer(context: Any) -> Peer:
     """Ask while the RPC is alive. Afterwards these methods read freed memory, which may be another call's."""
-    identities = context.peer_identities(), context.peer_identity_key()
-    return Peer(context.peer(), context.auth_context(), *identities, context.invocation_metadata())
+    identities = context.peer_identities()
+    key = identities and context.peer_identity_key()
+    return Peer(context.peer(), context.auth_context(), identities, key, context.invocation_metadata())
 
 
 class Recorder:

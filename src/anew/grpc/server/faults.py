@@ -17,6 +17,7 @@ from anew import checks
 from anew.errors.status import parse_code
 from anew.errors.trailer import PUSHBACK_KEY
 from anew.grpc.names import method_key
+from anew.grpc.once.protocol import FIRST_CONTACT
 from anew.grpc.server.handlers import rebuild
 
 Code = StatusCode | int | str
@@ -77,6 +78,8 @@ class FaultInjector(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         method = handler_call_details.method
+        if method.endswith(FIRST_CONTACT):  # A channel's own RPC, which is no attempt of a call.
+            return await continuation(handler_call_details)
         self.calls[method] += 1
         script = self._scripts.get(method.lower()) or self._scripts.get(
             method.lower().rpartition("/")[0] + "/"

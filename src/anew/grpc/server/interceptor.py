@@ -5,7 +5,9 @@ from typing import Any
 
 import grpc
 
-from anew.grpc.once.server import Once, refuse_if_expected
+from anew.grpc.once.protocol import FIRST_CONTACT
+from anew.grpc.once.rpc import refuse_if_expected
+from anew.grpc.once.server import Once, first_contact
 from anew.grpc.server.handlers import rebuild
 from anew.grpc.server.uploads import Upload
 from anew.grpc.server.wrappers import wrap_handler
@@ -17,7 +19,7 @@ def server_interceptor(*, once: Once | None = None) -> grpc.aio.ServerIntercepto
     With `once`, the methods that it names start at most once for each idempotency key.
     """
     if not isinstance(once, Once | None):
-        raise TypeError(f"once must be a Once([...], caller=...), not {once!r}")
+        raise TypeError(f"once must be a Once([...], caller=..., store=...), not {once!r}")
     return _Interceptor(once)
 
 
@@ -28,8 +30,10 @@ class _Interceptor(grpc.aio.ServerInterceptor):
         self._known: dict[str, tuple[Any, Any, bool | None]] = {}
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        handler, method = await continuation(handler_call_details), handler_call_details.method
-        if handler is None:
+        method = handler_call_details.method
+        if method.endswith(FIRST_CONTACT):
+            return first_contact(self._once, method.removesuffix(FIRST_CONTACT))
+        if (handler := await continuation(handler_call_details)) is None:
             return None
         known, ours, is_once = self._known.get(method, (None, None, None))
         if known is not handler:

@@ -5,6 +5,7 @@ so attempts get one only once a module that can send such RPCs has been imported
 """
 
 from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from anew.errors.chain import related
 from anew.retry.scope import Scope, current
@@ -14,6 +15,18 @@ _ATTRIBUTE = "_anew_sent_once"
 
 in_use = False  # Whether attempts need a scope.
 _sent = 0
+
+_MOST_KEYS = 1000  # A call that has made more once-only calls than this is not run again.
+
+
+class Keyed(Protocol):
+    key: str
+
+    @property
+    def may_have_run(self) -> bool: ...
+
+
+K = TypeVar("K", bound=Keyed)
 
 
 class AlreadySentError(RuntimeError):
@@ -41,6 +54,34 @@ def claim(method: str) -> Callable[[], None]:
             )
     _count(scopes, method, 1)
     return lambda: _count(scopes, method, -1)
+
+
+def recall(method: str, call: K) -> K | None:
+    """Note a once-only call with the caller's own key. Gives an earlier attempt's that it repeats.
+
+    Raises `AlreadySentError` if it brings a new key while those of an earlier attempt have not come
+    again. The code may be making a key each time it runs, and the server could not recognise the repeat.
+    """
+    repeated, place, scopes = None, (method, call.key), _chain()
+    for scope in scopes:
+        keyed = scope.sends().keyed or {}
+        if place in keyed:
+            attempt, earlier = keyed[place]
+            if attempt != scope.attempt and earlier.may_have_run:
+                repeated = repeated or earlier
+        elif any(n != scope.attempt and at[0] == method and by.may_have_run for at, (n, by) in keyed.items()):
+            raise AlreadySentError(
+                f"{method} was not sent, because an earlier attempt of the retried code around it has sent "
+                "it with another key. Make the key outside that code, or pass idempotent=True for new work"
+            )
+    for scope in scopes:
+        if (sends := scope.sends()).keyed is None:
+            sends.keyed = {}
+        if len(sends.keyed) >= _MOST_KEYS:
+            sends.keyed.clear()
+            scope.count_send(method, 1)
+        sends.keyed[place] = scope.attempt, call
+    return repeated
 
 
 def count_unscoped() -> None:

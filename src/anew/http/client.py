@@ -1,10 +1,8 @@
 """The client wrapper."""
 
-import re
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal, TypeVar
-from urllib.parse import unquote
+from typing import Any, TypeVar
 
 from anew import checks
 from anew.errors.readers.http_requests import SAFE_METHODS
@@ -12,7 +10,10 @@ from anew.http import uploads
 from anew.http.bookmarks import has_tag, is_event_stream
 from anew.http.hop import Hop
 from anew.http.io import Body, FirstTry, Io, io_of
+from anew.http.once.client import Ledgers, OnceHop
+from anew.http.paths import Paths
 from anew.http.plan import for_requests
+from anew.once.keys import REQUEST_LIMIT
 from anew.retry.drivers.choose import check_for_blocking
 from anew.retry.operation import Operation
 from anew.retry.options import Options
@@ -31,6 +32,7 @@ def wrap_client(
     policy: Policy | None = None,
     *,
     idempotent: str | Iterable[str] | bool = (),
+    once: str | Iterable[str] = (),
     buffer_limit: int = _BUFFER_LIMIT,
 ) -> C:
     """Give an httpx or httpx2 client retries, and return that same client.
@@ -40,6 +42,8 @@ def wrap_client(
             policy's `on` makes it repeat a POST that may have run.
         idempotent: The paths whose POSTs and PATCHes are safe to repeat, or `True` for all. In a path,
             `*` or `{name}` stands for one segment.
+        once: Paths, named in the same way, whose POSTs and PATCHes the server runs at most once for each
+            key. They get a key, and are retried safely.
         buffer_limit: The bytes of a one-shot body that are kept for replay. Past it, the request commits.
     """
     io = io_of(client)
@@ -51,7 +55,9 @@ def wrap_client(
     options.only_for_calls("a client", "until")
     if io.blocking:
         check_for_blocking(options)
-    _install(io, options, _paths(idempotent), checks.count("buffer_limit", buffer_limit, least=0))
+    paths = Paths("idempotent", () if isinstance(idempotent, bool) else idempotent)
+    safe = None if idempotent is True or (options.idempotent and not paths.entries) else paths
+    _install(io, options, safe, Paths("once", once), checks.count("buffer_limit", buffer_limit, least=0))
     return client
 
 
@@ -71,27 +77,12 @@ def _copy(kind: type[C], state: dict[str, Any], settings: tuple[Any, ...]) -> C:
     return client
 
 
-def _paths(idempotent: str | Iterable[str] | bool) -> re.Pattern[str] | bool:
-    if isinstance(idempotent, bool):
-        return idempotent
-    if not isinstance(idempotent, Iterable):
-        raise TypeError(f"idempotent must be a list of paths, or True; not {idempotent!r}")
-    patterns = []
-    for path in [idempotent] if isinstance(idempotent, str | bytes) else idempotent:
-        if not (isinstance(path, str) and re.fullmatch(r"/(?!/)[^?#\r\n]*", path.strip())):
-            raise ValueError(
-                f'idempotent takes paths such as "/graphql", with no host or query; got {path!r}'
-            )
-        parts = re.split(r"\*|\{[^/{}]*\}", path.strip().rstrip("/"))
-        patterns.append("[^/]+".join(re.escape(unquote(part)) for part in parts))
-    return re.compile(f"(?:{'|'.join(patterns)})/?") if patterns else False
-
-
 class _Requester:
-    def __init__(
-        self, io: Io, options: Options, paths: re.Pattern[str] | Literal[True, False], buffer_limit: int
-    ) -> None:
-        self._io, self._paths, self._buffer_limit = io, paths or options.idempotent, buffer_limit
+    """`safe` is `None` if every path is."""
+
+    def __init__(self, io: Io, options: Options, safe: Paths | None, once: Paths, buffer_limit: int) -> None:
+        self._io, self._safe, self._once, self._buffer_limit = io, safe, once, buffer_limit
+        self._ledgers = Ledgers()
         self._options, self._operation = for_requests(options), Operation("HTTP")
         self._default, self._bytes = io.library.USE_CLIENT_DEFAULT, io.library.ByteStream
         plan = Plan(options, self._operation)
@@ -106,6 +97,8 @@ class _Requester:
         if (self._client.follow_redirects if follows is self._default else follows) and self._has_flow(auth):
             return False
         if request.method not in SAFE_METHODS:
+            if self._once.entries and self._once.entry_for(request, self._client):
+                return False
             effects.count_unscoped()
         return True
 
@@ -136,12 +129,18 @@ class _Requester:
         scope = current.get()
         block: Any = scope and next((outer.options for outer in enclosing(scope) if outer.options), None)
         options = self._options if block is None else self._adapted(block)
+        entry = self._once_entry(request, None)
         if type(request.stream) is not self._bytes:
-            await uploads.keep_body(io, request, self._buffer_limit)
+            await uploads.keep_body(io, request, max(self._buffer_limit, REQUEST_LIMIT if entry else 0))
         is_whole = io.has_own_send or (follows and self._has_flow(auth))
         with_effect: list[Any] = []
         while True:
-            hop = Hop(io, self._operation, options, request, auth, is_safe=self._is_safe(request))
+            parts = io, self._operation, options, request, auth
+            hop = (
+                OnceHop(self._ledgers.of(request, entry), *parts)
+                if entry
+                else Hop(*parts, is_safe=self._is_safe(request))
+            )
             response = await hop.send(
                 first, with_effect, streamed=streamed, follows=follows, is_whole=is_whole
             )
@@ -155,7 +154,7 @@ class _Requester:
                 raise io.library.RemoteProtocolError("the redirect's Location is not a URL", request=earlier)
             if len(history) > io.client.max_redirects:
                 raise io.library.TooManyRedirects("Exceeded maximum allowed redirects.", request=request)
-            response.next_request = None
+            response.next_request, entry = None, self._once_entry(request, entry)
             if (request.url.scheme, request.url.netloc) != (earlier.url.scheme, earlier.url.netloc):
                 auth = io.library.Auth()  # It adds nothing, so only what httpx has copied goes elsewhere.
 
@@ -170,9 +169,11 @@ class _Requester:
         return for_requests(Options({"timeout": None, "per": self._options.per, **uncut}, block))
 
     def _is_safe(self, request: Any) -> bool:
-        paths = self._paths
-        if request.method in SAFE_METHODS or isinstance(paths, bool):
-            return paths is True or request.method in SAFE_METHODS
-        # A path may be written as it is given to the client, without that of its `base_url`.
-        path, base = request.url.path, self._io.client.base_url.path.rstrip("/")
-        return bool(paths.fullmatch(path) or (path.startswith(base) and paths.fullmatch(path[len(base) :])))
+        safe = self._safe
+        return request.method in SAFE_METHODS or safe is None or bool(safe.entry_for(request, self._client))
+
+    def _once_entry(self, request: Any, earlier: str | None) -> str | None:
+        """A redirect that keeps the method keeps the key, and a key alone would look safe to repeat."""
+        return (
+            None if request.method in SAFE_METHODS else self._once.entry_for(request, self._client) or earlier
+        )

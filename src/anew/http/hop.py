@@ -42,6 +42,7 @@ class Hop:
     ) -> None:
         self._io, self._operation, self._options = io, operation, options
         self._request, self._auth, self._is_safe = request, auth, is_safe
+        self._has_effect = not is_safe  # One that the layers around must not repeat.
 
     async def send(
         self, first: FirstTry | None, with_effect: list[Any], *, streamed: bool, follows: bool, is_whole: bool
@@ -89,7 +90,9 @@ class Hop:
 
     async def _attempt(self, request: Any) -> Any:
         withdraw = (
-            None if self._is_safe else effects.claim(f"{request.method} {request.url.host}{request.url.path}")
+            effects.claim(f"{request.method} {request.url.host}{request.url.path}")
+            if self._has_effect
+            else None
         )
         response, scope = None, of_this_attempt()
         try:
@@ -97,7 +100,7 @@ class Hop:
             await self._take_body(response)
         except BaseException as error:
             reading = read_own(error)
-            had_no_effect = response is None and _shows_no_effect(error, reading, request)
+            had_no_effect = response is None and self._shows_no_effect(error, reading)
             self._weigh(scope, error, reading, had_no_effect)
             if withdraw and had_no_effect:
                 withdraw()
@@ -173,6 +176,14 @@ class Hop:
                 raise
         raise CannotResumeError(f"the server answered {status}")
 
+    def _shows_no_effect(self, error: BaseException, reading: Reading) -> bool:
+        """Whether `error` is about this very request, and not a hook's, and shows that it has not run."""
+        if not isinstance(error, Exception):
+            trail = Trail(error)
+            return trail.was_connecting() and requests_on(trail)[-1:] == [self._request]
+        is_turned_away = reading.had_no_effect or reading.status in _NOT_APPLIED
+        return is_turned_away and _is_same(reading.request, self._request)
+
     def _weigh(self, scope: Scope, error: BaseException, reading: Reading, had_no_effect: bool) -> None:
         """Forbid the retry that the policy might allow, if it would be unsafe or of no use."""
         request, record = self._request, give_up.record_on(error)
@@ -187,7 +198,7 @@ class Hop:
         elif reading.status == 409 and reading.transient and not self._may_have_run:
             scope.forbid_repeat(Reason.NOT_RETRYABLE)  # The conflict is not with an attempt of ours.
         self._may_have_run = self._may_have_run or not had_no_effect
-        if not (had_no_effect or self._is_safe or self._with_effect[-1:] == [request]):
+        if self._has_effect and not (had_no_effect or self._with_effect[-1:] == [request]):
             self._with_effect.append(request)
 
     def _status_error(self, response: Any) -> Any:
@@ -205,14 +216,6 @@ class Hop:
         is_for_an_sdk = "x-stainless-retry-count" in self._request.headers
         if is_for_an_sdk and (is_in_doubt or (record and record.ran_out)) and not read_own(error).refused:
             response.headers.update({"x-should-retry": "false", GAVE_UP_HEADER: "1"})
-
-
-def _shows_no_effect(error: BaseException, reading: Reading, request: Any) -> bool:
-    """Whether `error` is about this very request, and not a hook's, and shows that it has not run."""
-    if not isinstance(error, Exception):
-        trail = Trail(error)
-        return trail.was_connecting() and requests_on(trail)[-1:] == [request]
-    return _is_same(reading.request, request) and (reading.had_no_effect or reading.status in _NOT_APPLIED)
 
 
 def _is_same(sent: Any, request: Any) -> bool:

@@ -27,6 +27,11 @@ def random_key() -> str:
     return "anew-" + os.urandom(16).hex()
 
 
+def key_for(name: str, is_random: bool) -> str:
+    """The key of a call that a handler makes further down. It is kept there as long as the handler's own."""
+    return "anew-" + name if is_random else name
+
+
 def is_key(value: object) -> bool:
     is_text = isinstance(value, str) and len(value) <= 255 and value.isascii() and value.isprintable()
     return is_text and bool(str(value).strip())

@@ -1,0 +1,85 @@
+"""The messages that a server gives a keyed request: its body, and the news that its client has gone."""
+
+import asyncio
+from collections import deque
+
+from anew.http.once.wire import Message, Receive, header
+from anew.once.keys import REQUEST_LIMIT
+from anew.retry.timing.runtime import Task
+
+
+class TooLargeError(Exception):
+    pass
+
+
+class Intake:
+    """It keeps the body as that passes, since the app may read it before it claims."""
+
+    _size = 0
+    _is_whole = False
+    _is_cut = False  # The client has gone, and either the app has heard so or the body is not whole.
+    _hold: asyncio.Future[None] | None = None
+    _listener: Task | None = None  # It is in `receive()` after the body, where only a disconnect can come.
+    _woken: Task | None = None
+
+    def __init__(self, request: Message, receive: Receive) -> None:
+        self._request, self._receive = request, receive
+        self._chunks: list[bytes] = []
+        self._unread: deque[Message] = deque()
+
+    async def receive(self) -> Message:
+        """For the app."""
+        if self._unread:
+            return self._unread.popleft()
+        try:
+            self._listener = listener = asyncio.current_task() if self._is_whole else None
+            message = await self._receive()
+            if message["type"] == "http.disconnect" and self._hold is not None:
+                await asyncio.shield(self._hold)
+        except asyncio.CancelledError:
+            if listener is None or listener is not self._woken or listener.uncancel():
+                raise
+            message = {"type": "http.disconnect"}
+        finally:
+            self._listener = self._woken = None
+        if message["type"] == "http.request":
+            self._keep(message)
+        elif message["type"] == "http.disconnect":
+            self._is_cut = True
+        return message
+
+    async def body(self) -> bytes | None:
+        """All of it, or `None` if the client has gone. From here on, the app does not hear of that."""
+        self._hold = asyncio.get_running_loop().create_future()
+        while not (self._is_whole or self._is_cut or self._size > REQUEST_LIMIT):
+            length = header(self._request["headers"], b"content-length")
+            if length.isdigit() and (len(length) > 18 or int(length) > REQUEST_LIMIT):
+                raise TooLargeError
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                self._is_cut = True
+            else:
+                self._keep(message)
+                self._unread.append(message)
+        if self._size > REQUEST_LIMIT:
+            raise TooLargeError
+        chunks, self._chunks = self._chunks, []
+        return None if self._is_cut else b"".join(chunks)
+
+    def release(self) -> None:
+        """The response is whole, so the app may hear that the client has gone."""
+        if self._hold is not None and not self._hold.done():
+            self._hold.set_result(None)
+
+    def hang_up(self) -> bool:
+        """Tell the app that the client has gone, if it is waiting to hear that. Says whether it was."""
+        self._woken, self._listener = self._listener, None
+        return self._woken is not None and self._woken.cancel()
+
+    def _keep(self, message: Message) -> None:
+        chunk, self._is_whole = message.get("body", b""), not message.get("more_body")
+        self._size += len(chunk)
+        if self._size > REQUEST_LIMIT:
+            self._chunks.clear()
+        elif chunk:
+            self._chunks.append(chunk)

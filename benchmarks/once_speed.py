@@ -1,7 +1,7 @@
 """What a once-only call costs its server, beside idemkit and idempotency-kit: python -m benchmarks.once_speed
 
 The peers are decorators, so nobody here pays for gRPC's transport: the interceptor is called as grpcio calls
-it, with a stand-in for the context. Redis is real, on loopback.
+it, with a stand-in for the context. Redis and PostgreSQL are real, on loopback.
 """
 
 import asyncio
@@ -17,10 +17,13 @@ import idempotency_kit as kit
 import psutil
 import redis.asyncio
 from google.protobuf.wrappers_pb2 import Int64Value
+from idemkit.backends.postgres import init_pg
 from idempotency_kit.infra.storage.redis.aio import RedisAsyncIdempotencyRepository
 
-from anew.grpc import MemoryStore, Once, RedisStore, server_interceptor
+from anew.grpc import MemoryStore, Once, RedisStore, SqlStore, server_interceptor
 from benchmarks.timing import added, header, interleave, repeat, table, verdict
+from tests.support.once import Engines, execute
+from tests.support.postgres import Postgres
 from tests.support.redis import Redis
 
 METHOD = "/shop.Billing/Charge"
@@ -128,6 +131,34 @@ async def by_size(title, store, used):
     await once.drain()
 
 
+async def on_postgres(url):
+    await init_pg(url)
+    backend = idemkit.PostgresBackend.from_url(url)
+    async with Engines() as engines:
+        engine = engines.make(url.replace("postgresql", "postgresql+asyncpg"), pool_size=20)
+        plain, whole = once_on(SqlStore(engine)), once_on(SqlStore(engine, transactional=True, table="whole"))
+        calls = {"anew": await with_anew(plain), "idemkit": with_idemkit(backend)}
+        compare("PostgreSQL: a first call, one at a time", await measure(calls, 64), 1)
+        compare("PostgreSQL: a first call, 32 at once", await measure(calls, 128, workers=32), 1)
+        compare("PostgreSQL: a replay", await measure(calls, 64, replay=True))
+        calls["anew"] = await with_anew(whole)
+        compare("PostgreSQL, transactional: a first call, one at a time", await measure(calls, 64))
+        # Two tables side by side, filled with copies of a real record.
+        sizes, onces = {}, [plain, whole]
+        for size in 1000, 1_000_000:
+            onces.append(once_on(SqlStore(engine, table=f"of_{size}")))
+            sizes[f"{size:,} rows"] = await with_anew(onces[-1])
+            await execute(
+                engine,
+                f"INSERT INTO of_{size} SELECT md5(n::text), record, token, NULL, expires + n / 1e4 "
+                f"FROM of_{size}, generate_series(1, {size}) AS n WHERE owner IS NULL AND name != 'store'",
+            )
+        table("PostgreSQL: a first call, by the size of the table", await measure(sizes, 32), "µs", 1e6)
+        for once in onces:
+            await once.drain()
+    await backend.aclose()
+
+
 async def main(url):
     header()
     logging.disable(logging.WARNING)
@@ -193,3 +224,5 @@ async def main(url):
 if __name__ == "__main__":
     with Redis() as server:
         asyncio.run(main(server.url))
+    with Postgres() as server:
+        asyncio.run(on_postgres(server.url))

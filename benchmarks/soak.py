@@ -19,7 +19,6 @@ import psutil
 
 from anew import retrying
 from anew.grpc import CHANNEL_OPTIONS, client_interceptors, wrap_channel
-from anew.once import ledger
 from benchmarks.server import free_address, running
 
 EXPECTED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
@@ -130,8 +129,6 @@ async def phase(channels, shapes, seconds, outcomes):
 
 async def main(minutes="10", control=""):
     logging.getLogger("anew").setLevel(logging.ERROR)
-    # A channel remembers the keys of calls in doubt. At full size, that table would never stop filling.
-    ledger._KEYS_REMEMBERED = 50
     address, outcomes = free_address(), Counter()
     asyncio.get_running_loop().set_exception_handler(
         lambda _, context: outcomes.update(

@@ -1,6 +1,5 @@
 """The manual's recipes, as they are printed, against real peers."""
 
-import ast
 import asyncio
 import json
 
@@ -10,7 +9,7 @@ import pytest
 from anew.testing import instant
 from tests.support.clients import origin as origin
 from tests.support.flaky import Flaky
-from tests.support.manual import ROOT, code_blocks
+from tests.support.manual import definitions
 from tests.support.origin import Step, file
 from tests.support.peers import no_settings_from_outside as no_settings_from_outside
 from tests.support.peers import peer
@@ -23,12 +22,7 @@ pytestmark = pytest.mark.interop
 
 @pytest.fixture
 def recipes():
-    """The page's definitions, without the examples that call them."""
-    page = ast.parse("\n".join(code_blocks(ROOT / "docs" / "recipes.md")))
-    page.body = [node for node in page.body if not isinstance(node, ast.AsyncWith | ast.Assert)]
-    names = {"__name__": "recipes"}
-    exec(compile(page, "recipes.md", "exec"), names)
-    return names
+    return definitions("recipes.md")
 
 
 async def test_the_http_recipes_ride_through_resets(recipes, web):

@@ -22,20 +22,32 @@ class Postgres(Daemon):
         if not initdb:
             pytest.skip("PostgreSQL's initdb is not installed")
         self._programs = Path(initdb).resolve().parent
-        self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
+        # PostgreSQL refuses to run as root. Popen(user=) would fork, which can crash a process that has gRPC.
+        self._as_user = ["setpriv", "--reuid=nobody"] if os.geteuid() == 0 else []
         self.url = f"postgresql://anew@{self.host}:{self.port}/postgres"
 
     def prepare(self):
-        if self._user:
-            shutil.chown(self.directory, self._user)
-        command = [self._programs / "initdb", "-D", "data", "-U", "anew", "-A", "trust", "-E", "UTF8"]
+        if self._as_user:
+            shutil.chown(self.directory, "nobody")
+        command = [
+            *self._as_user,
+            self._programs / "initdb",
+            "-D",
+            "data",
+            "-U",
+            "anew",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+        ]
         command += "--no-locale", "--no-sync"
-        subprocess.run(command, cwd=self.directory, user=self._user, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, cwd=self.directory, check=True, stdout=subprocess.DEVNULL)
 
     def start(self):
         settings = dict(listen_addresses=self.host, port=self.port, unix_socket_directories="", fsync="off")
         options = [f"--{name}={value}" for name, value in settings.items()]
-        self.spawn([self._programs / "postgres", "-D", "data", *options], user=self._user)
+        self.spawn([*self._as_user, self._programs / "postgres", "-D", "data", *options])
         self.wait_until(lambda: self.state() == "ready")
 
     def state(self):

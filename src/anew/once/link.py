@@ -43,7 +43,7 @@ class Command(NamedTuple):
     seconds: float = 0.0
 
 
-class Connection(ABC):
+class Backend(ABC):
     """One kind of server. `owner` tells this process's claims from those of others."""
 
     patience: float  # Seconds for a small batch.
@@ -74,8 +74,8 @@ class Connection(ABC):
 class Link:
     """The commands of one event loop."""
 
-    def __init__(self, connection: Connection, heartbeat: float) -> None:
-        self._connection, self._heartbeat = connection, heartbeat
+    def __init__(self, backend: Backend, heartbeat: float) -> None:
+        self._backend, self._heartbeat = backend, heartbeat
         self._loop = asyncio.get_running_loop()
         self._queue: deque[tuple[Command, asyncio.Future[Lookup | None] | None]] = deque()
         self.held: set[bytes] = set()  # Claims that may be in the store and have not been settled.
@@ -136,7 +136,7 @@ class Link:
         while True:
             await asyncio.sleep(self._heartbeat / 2)
             self._due.set()
-            await self._connection.tick()
+            await self._backend.tick()
 
     async def _keep_sending(self) -> None:
         ticker = asyncio.create_task(self._tick())
@@ -144,21 +144,21 @@ class Link:
             while True:
                 await self._due.wait()
                 self._due.clear()
-                if self._queue or self._failure or self._connection.has_chores or self._must_beat():
+                if self._queue or self._failure or self._backend.has_chores or self._must_beat():
                     await self._send_batch()
                 if self._failure:
                     await asyncio.sleep(_PAUSE)
-                if self._failure or self._connection.has_chores or (self._queue and self._timer is None):
+                if self._failure or self._backend.has_chores or (self._queue and self._timer is None):
                     self._due.set()
         except asyncio.CancelledError:
             # The event loop may be ending without a drain(), a moment after a reply has left.
             self._drop_questions(DOWN)
             while self._queue and not self._failure:
-                await self._connection.close()  # It may have been cut in the midst of a batch.
+                await self._backend.close()  # It may have been cut in the midst of a batch.
                 await self._send_batch()
             if self._queue:
                 logger.error("%s, and its last writes are lost: those keys are unknown", self._failure)
-            await self._connection.close()
+            await self._backend.close()
             raise
         finally:
             ticker.cancel()
@@ -168,39 +168,39 @@ class Link:
 
     async def _send_batch(self) -> None:
         """Commands leave the queue only once the server has answered, so an outcome outlasts an outage."""
-        connection, size = self._connection, 0
+        backend, size = self._backend, 0
         self._left = now = clock.now()
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
         batch: list[Command] = []
         for command, _ in self._queue:
-            if len(batch) == connection.batch_size or (size and size + len(command.record) > _BATCH_BYTES):
+            if len(batch) == backend.batch_size or (size and size + len(command.record) > _BATCH_BYTES):
                 break
             batch.append(command)
             size += len(command.record)
         if beats := now >= self._next_beat or self._reported is not None:
             self._next_beat = now + self._heartbeat / 2
         try:
-            with Deadline(inf, now + connection.patience + size / self._rate):
+            with Deadline(inf, now + backend.patience + size / self._rate):
                 try:
-                    replies = await connection.run(batch, beats)
+                    replies = await backend.run(batch, beats)
                 except Exception:  # The connection may have died while it was idle.
-                    await connection.close()
-                    replies = await connection.run(batch, True)
+                    await backend.close()
+                    replies = await backend.run(batch, True)
         except Exception as error:
             if isinstance(error, TimeoutError):
                 self._rate = max(_SLOWEST, self._rate / 2)
             logger.debug("a batch of once-only records failed", exc_info=error)
-            self._failure = str(error) if isinstance(error, StoreError) else connection.explain(error) or DOWN
+            self._failure = str(error) if isinstance(error, StoreError) else backend.explain(error) or DOWN
             self._report(self._failure, f" ({label(error)})" if self._failure is DOWN else "")
             self._drop_questions(self._failure)
-            await connection.close()
+            await backend.close()
             return
         if size > (clock.now() - now) * 2 * self._rate:
             self._rate = min(_FASTEST, self._rate * 2)
         self._failure = None
-        self._report(connection.trouble)
+        self._report(backend.trouble)
         for reply in replies:
             if (answer := self._queue.popleft()[1]) is not None and not answer.done():
                 answer.set_exception(reply) if isinstance(reply, StoreError) else answer.set_result(reply)
@@ -231,7 +231,7 @@ class LinkedStore(ABC):
         self._links: dict[asyncio.AbstractEventLoop, Link] = {}
 
     @abstractmethod
-    def _connection(self) -> Connection:
+    def _backend(self) -> Backend:
         """A new one, which has yet to connect."""
 
     async def claim(self, name: str, claim: bytes, expected: str | None, seconds: float) -> Lookup:
@@ -264,5 +264,5 @@ class LinkedStore(ABC):
         if link is None or link.sender.done():
             for ended in filter(lambda other: other.is_closed(), list(self._links)):
                 self._links.pop(ended, None)
-            link = self._links[loop] = Link(self._connection(), self._heartbeat)
+            link = self._links[loop] = Link(self._backend(), self._heartbeat)
         return link

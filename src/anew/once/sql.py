@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from anew import checks
-from anew.once.link import Connection, LinkedStore
+from anew.once.link import Backend, LinkedStore
 from anew.once.store import Lookup, holder
 
 if TYPE_CHECKING:
@@ -68,10 +68,10 @@ class SqlStore(LinkedStore):
     async def read(self, name: str) -> Lookup:
         return await (self._transactions.read(name) if self._transactions else super().read(name))
 
-    def _connection(self) -> Connection:
-        from anew.once.sql_batches import SqlConnection
+    def _backend(self) -> Backend:
+        from anew.once.sql_batches import SqlBackend
 
-        return SqlConnection(self._engine, self._table, self._heartbeat)
+        return SqlBackend(self._engine, self._table, self._heartbeat)
 
 
 def _check(engine: Any) -> None:

@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
-from anew.once.link import BEATS, CLAIM, FREE, READ, REMOVE, SETTLE, Command, Connection
+from anew.once.link import BEATS, CLAIM, FREE, READ, REMOVE, SETTLE, Backend, Command
 from anew.once.sql_table import Row, Table
 from anew.once.store import ABANDONED, ABSENT, FOUND, FULL, WON, Lookup, StoreError
 from anew.retry.timing import clock
@@ -33,7 +33,7 @@ def explain(error: Exception) -> str | None:
     return _CAUSES.get(getattr(native, "sqlstate", None) or getattr(native, "sqlite_errorname", ""))
 
 
-class SqlConnection(Connection):
+class SqlBackend(Backend):
     patience = 10.0  # SQLite waits five seconds for another writer.
     batch_size = 40  # Each size is a statement of its own, and asyncpg keeps a hundred of those prepared.
 

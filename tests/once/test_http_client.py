@@ -192,3 +192,43 @@ async def test_a_hook_that_raises_for_a_status_changes_nothing(web):
     assert (
         await failure(web.post("/pay?status=402", headers={"Connection": "close"}))
     ).response.status_code == 402
+
+
+@pytest.mark.parametrize("status", [302, 307, 308])
+async def test_a_redirect_from_before_the_handler_does_not_hide_an_attempt_in_doubt(web, status):
+    async def front(scope, receive, send):
+        if till.charges and scope.get("path") == "/pay":
+            return await peer("starlette.responses").RedirectResponse("/free", status)(scope, receive, send)
+        await app(scope, receive, send)
+
+    app = (till := Till()).app()
+    await web.open(front, follow_redirects=True)
+    web.proxy.lose_reply_to(b"POST /pay")
+    assert isinstance(await failure(web.post()), OutcomeUnknownError) and till.charges == 1
+
+
+async def test_an_own_key_can_be_brought_again_through_a_redirect(web):
+    await web.open(Till().app(), follow_redirects=True)
+    assert [(await web.post("/pay/", headers=MINE)).content for _ in range(2)] == [b"receipt 1"] * 2
+
+
+async def test_a_request_that_could_not_be_sent_has_its_own_error(web):
+    await web.open(Till().app())
+    await web.post()
+    assert isinstance(await failure(web.post(headers={"note": "a\nb"})), web.library.LocalProtocolError)
+    await web.call("close" if web._is_blocking else "aclose")
+    assert type(await failure(web.post())) is RuntimeError
+
+
+async def test_an_sdks_own_retries_bring_the_key_of_its_first_request():
+    openai, till = peer("openai"), Till()
+    till.steps.append(KeyError())
+    async with uvicorn(till.app()) as port:
+        http = wrap_client(
+            openai.DefaultAsyncHttpxClient(headers={"Connection": "close"}), QUICK, once="/pay"
+        )
+        async with openai.AsyncOpenAI(
+            api_key="dummy", base_url=f"http://127.0.0.1:{port}", http_client=http, max_retries=1
+        ) as sdk:
+            assert isinstance((await failure(sdk.post("/pay", cast_to=str))).__cause__, OutcomeUnknownError)
+            assert await sdk.post("/pay", cast_to=str) == "receipt 2"

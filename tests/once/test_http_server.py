@@ -1,6 +1,7 @@
 """`OnceMiddleware`, as a plain HTTP client sees it."""
 
 import asyncio
+import contextvars
 import logging
 import sys
 import tracemalloc
@@ -14,6 +15,7 @@ import pytest
 
 import anew
 from anew.http import MemoryStore, NotAppliedError, Once, OnceMiddleware, SqlStore
+from anew.once.store import holder
 from tests.support.asgi import FRAMEWORKS, Till, uvicorn
 from tests.support.once import execute
 from tests.support.peers import peer
@@ -132,8 +134,6 @@ async def test_a_handler_without_an_outcome_is_unknown_until_it_is_released(host
         finally:
             ended.append(anew.time_left())
 
-    if (how, side) == ("cuts its stream", "inside"):
-        side = "alone"  # BaseHTTPMiddleware ends such a stream as if it were whole.
     till, ended = Till(timeout=0.1 if how == "hangs" else 60), []
     till.steps = {"raises": [KeyError("secret")], "hangs": [hang]}.get(how, [])
     client = await host(till.app(framework, **SIDES[side]))
@@ -232,16 +232,19 @@ async def test_a_shutdown_waits_for_handlers_that_the_server_has_given_up(framew
 
 
 @pytest.mark.parametrize("framework", ["fastapi", "starlette"])
-async def test_a_background_task_comes_after_the_record_and_has_no_deadline(host, framework):
+@pytest.mark.parametrize("query", ["", "status=500", "chunks=1"])
+async def test_a_background_task_does_not_hold_up_the_reply_and_has_no_deadline(host, framework, query):
     async def later():
-        seen.append(anew.time_left())
         await release.wait()
-        await asyncio.sleep(0.15)
+        seen.append(anew.time_left())
+        await asyncio.sleep(0.35)
         seen.append("ended")
 
-    till, seen, release = Till(timeout=0.1), [], asyncio.Event()
+    till, seen, release = Till(timeout=0.3), [], asyncio.Event()
     till.later.append(later)
-    post = partial((await host(till.app(framework))).post, "/pay", headers=KEY | {"Connection": "close"})
+    post = partial(
+        (await host(till.app(framework))).post, f"/pay?{query}", headers=KEY | {"Connection": "close"}
+    )
     assert (await post()).content == (await post()).content == b"receipt 1"
     release.set()
     await eventually(lambda: seen == [None, "ended"])
@@ -407,6 +410,43 @@ async def test_the_stock_sdks_get_one_run(host, sdk, end, monkeypatch):
     await close()
     assert (isinstance(result, Exception) and len(attempts) == 1) if end == "raises" else result.id == "paid"
     assert till.charges == 1
+
+
+async def test_a_request_leaves_its_variables_to_outer_middleware_and_nothing_to_the_next():
+    async def app(scope, receive, send):
+        user.set(scope["path"])
+        visits.append((holder.get(), contextvars.copy_context()))
+        await receive()
+
+    async def receive():
+        return {"type": "http.request", "body": bytes(100)}
+
+    user, visits = contextvars.ContextVar("user"), []
+    middleware = OnceMiddleware(app, once=Once(store=MemoryStore()))
+    for headers in [[(b"idempotency-key", b"a")], []] * 2:
+        scope = dict(type="http", method="POST", path=f"/{len(visits)}", headers=headers)
+        # As on a connection of uvicorn's, each request begins in the context of the one before.
+        context = visits[-1][1] if visits else contextvars.copy_context()
+        await asyncio.create_task(middleware(scope, receive, None), context=context)
+        assert context[user] == scope["path"]
+    assert not any(visit.outer for visit, _ in visits) and not visits[0][0]._intake._chunks
+
+
+async def test_a_route_is_named_without_the_prefix_of_a_proxy(host):
+    async def proxied(scope, receive, send):
+        await app(scope | ({"root_path": "/api"} if scope["type"] == "http" else {}), receive, send)
+
+    app = (till := Till()).app()
+    await (await host(proxied)).post("/api/pay", headers=KEY)
+    assert await till.once.state(method="POST /pay", caller="ann", key="a") == "done"
+
+
+async def test_an_apps_own_page_for_exceptions_does_not_make_them_outcomes(host):
+    app = (till := Till()).app()
+    app.app.add_exception_handler(Exception, lambda *_: peer("starlette.responses").Response(status_code=503))
+    till.steps += NotAppliedError(), KeyError()
+    post = partial((await host(app)).post, "/pay", headers=KEY)
+    assert [told(await post()) for _ in range(2)] == [(503, "refused"), (500, "unknown")]
 
 
 async def test_mistakes_are_refused_by_name():

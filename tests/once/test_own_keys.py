@@ -101,6 +101,19 @@ async def test_a_function_that_makes_a_key_each_time_does_not_charge_again(own_s
     assert own_shop.charges == 6
 
 
+async def test_a_job_that_resumes_where_it_failed_goes_on_with_new_keys(own_shop):
+    stub, unpaid = (await own_shop.replica()).stub(once=METHODS), [3, 2, 1]
+
+    async def pay_all():
+        while unpaid:
+            await stub.Get(Note(number=unpaid[-1]), metadata=key(f"order-{unpaid[-1]}"))
+            if unpaid.pop() == 1:
+                raise RetryableError
+
+    await QUICK.call(pay_all)
+    assert own_shop.charges == 3
+
+
 async def test_a_function_goes_on_to_new_keys_once_it_has_repeated_the_old_ones(own_shop, monkeypatch):
     stub, goals = (await own_shop.replica()).stub(once=METHODS), [4, 2, 1]
 

@@ -93,11 +93,13 @@ class DictStore:
 
 
 @pytest.mark.parametrize(("options", "lives"), [({}, [660, 95_040]), ({"keep": 100}, [110, 110])])
-async def test_an_own_key_is_kept_for_a_day_and_a_random_one_for_ten_minutes(own_shop, options, lives):
+async def test_an_own_key_is_kept_for_a_day_and_a_random_one_too_if_it_is_unknown(own_shop, options, lives):
     stub = (await own_shop.replica(store=(store := DictStore()), **options)).stub(once=METHODS)
     await stub.Get(Note())
     assert [await stub.Get(Note(), metadata=key("0" * 32)) for _ in range(2)] == [Note(number=2)] * 2
-    assert store.lives == lives
+    failing = await own_shop.replica(lambda request, context: 1 / 0, store=store, **options)
+    await failure(failing.stub(once=METHODS).Get(Note()))
+    assert store.lives == [*lives, lives[-1]]
 
 
 async def test_memory_keeps_an_own_key_for_ten_minutes(own_shop):

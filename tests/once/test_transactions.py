@@ -178,6 +178,52 @@ async def test_an_engine_that_begins_transactions_by_a_hook_works(bank, transact
         assert await stub.Get(Note(), metadata=key("a")) == Note(number=1)
 
 
+async def test_a_commit_that_is_refused_is_a_plain_error_and_leaves_nothing_open(bank):
+    async def orphan(session):
+        await session.execute(sa.text(f"INSERT INTO c{bank.table} VALUES (1)"))
+
+    parent, child = (
+        f"p{bank.table} (n integer PRIMARY KEY)",
+        f"c{bank.table} (n integer REFERENCES p{bank.table}",
+    )
+    await execute(bank.engine, f"CREATE TABLE {parent}; CREATE TABLE {child} DEFERRABLE INITIALLY DEFERRED)")
+    stub = (await bank.replica()).stub(once=METHODS)
+    engine = bank.shop.onces[0]._keeper._store._engine
+    if engine.dialect.name == "sqlite":
+        sa.event.listen(
+            engine.sync_engine, "connect", lambda raw, _: raw.cursor().execute("PRAGMA foreign_keys = 1")
+        )
+    async with engine.connect(), engine.connect(), engine.connect():
+        bank.steps.append(orphan)
+    error = await failure(stub.Get(Note(), metadata=key("a")))
+    for number in range(1, 5):
+        await execute(engine, f"INSERT INTO p{bank.table} VALUES ({number})")
+    assert not isinstance(error, OutcomeUnknownError) and bank.shop.charges == 1
+    assert (await bank.rows(), await bank.state("a")) == ([], "absent")
+
+
+@on_postgres
+async def test_a_connection_that_goes_silent_holds_nobody_for_good(bank, shared_postgres, monkeypatch):
+    async def silence(session):
+        proxy.lose_reply_to(b"COMMIT", stall=3)
+
+    monkeypatch.setattr("anew.once.sql_transactions._PATIENCE", 0.5)
+    async with Proxy(shared_postgres.port) as proxy:
+        server = await bank.replica(bank.url.replace(str(shared_postgres.port), str(proxy.port)))
+        bank.steps.append(silence)
+        assert await server.stub(once=METHODS).Get(Note(number=7)) == Note(number=1) and server.calls == 2
+        await bank.shop.drain()
+
+
+async def test_a_replay_does_not_wait_for_handlers_that_hold_all_connections(bank):
+    stub = (await bank.replica(pool_size=1, max_overflow=0)).stub("bare")
+    await stub.Get(Note(), metadata=key("a"))
+    bank.shop.gate.clear()
+    stub.Get(Note(), metadata=key("b"))
+    await eventually(lambda: bank.shop.charges == 2)
+    assert await stub.Get(Note(), metadata=key("a"), timeout=4) == Note(number=1)
+
+
 async def test_an_engine_without_transactions_is_refused(bank):
     call = (await bank.replica(isolation_level="AUTOCOMMIT")).stub("bare").Get(Note(), metadata=key("a"))
     assert await refused(call) == TRY_LATER and "AUTOCOMMIT" in await call.details() and not bank.shop.charges

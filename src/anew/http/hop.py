@@ -25,6 +25,7 @@ from anew.retry.timing import cancellation
 
 # Besides the refusals that pass, these say that the request has not been applied (RFC 9110, section 15).
 _NOT_APPLIED = (307, 308, 401, 407, 421)
+SDK_RETRY_HEADER = "x-stainless-retry-count"  # The SDKs of openai and anthropic send it.
 _OURS = "_anew_stands_for_response"  # On an error that takes a response through a driver.
 
 
@@ -212,8 +213,7 @@ class Hop:
         """Tell the layers around that this response has had its retries, or must have none."""
         record = give_up.pass_record(error, response)
         is_in_doubt = not all(map(has_key, self._with_effect))
-        # The SDKs of openai and anthropic send this header, and obey the one that is set here.
-        is_for_an_sdk = "x-stainless-retry-count" in self._request.headers
+        is_for_an_sdk = SDK_RETRY_HEADER in self._request.headers  # These obey the header that is set here.
         if is_for_an_sdk and (is_in_doubt or (record and record.ran_out)) and not read_own(error).refused:
             response.headers.update({"x-should-retry": "false", GAVE_UP_HEADER: "1"})
 

@@ -27,10 +27,12 @@ class KeyedCall:
     _is_answered = False  # Whether the latest attempt tells what became of the call.
     _is_lost = False  # Whether the latest attempt showed that the key's outcome is out of reach.
 
-    def __init__(self, ledger: Ledger, key: str | None) -> None:
+    def __init__(self, ledger: Ledger, key: str | None, path: str = "") -> None:
+        """`path` is for a ledger that covers several, at each of which the key has another record."""
         self._ledger, self.is_own = ledger, key is not None
         self.key = random_key() if key is None else key
-        self._trace = Trace() if key is None else ledger.trace_of(key)
+        self.name = f"{path} {self.key}" if path else self.key
+        self._trace = Trace() if key is None else ledger.trace_of(self.name)
 
     @property
     def may_have_run(self) -> bool:
@@ -99,7 +101,7 @@ class KeyedCall:
         if self._is_answered or not (self._is_lost or self._doubts or self._trace.may_have_run):
             return False
         self._trace.is_pinned = True
-        self._ledger.file(self.key, self._trace, is_open=True)  # The caller may now bring even a random key.
+        self._ledger.file(self.name, self._trace, is_open=True)  # The caller may now bring even a random key.
         return True
 
     def _adopt(self) -> Next:
@@ -125,4 +127,4 @@ class KeyedCall:
 
     def _file(self, *, is_open: bool) -> None:
         if self.is_own:
-            self._ledger.file(self.key, self._trace, is_open=is_open)
+            self._ledger.file(self.name, self._trace, is_open=is_open)

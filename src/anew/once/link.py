@@ -48,7 +48,6 @@ class Backend(ABC):
 
     patience: float  # Seconds for a small batch.
     batch_size: int
-    has_chores = False  # Whether it wants a batch though there are no commands.
     trouble: str | None = None  # Why the server, though it answers, refuses new keys.
 
     def __init__(self) -> None:
@@ -63,8 +62,8 @@ class Backend(ABC):
         """The next batch connects again."""
 
     @abstractmethod
-    async def tick(self) -> None:
-        """Called twice in each heartbeat, perhaps while a batch is running."""
+    async def watch(self) -> None:
+        """Its work besides the batches. It runs beside them, until it is cancelled."""
 
     @abstractmethod
     def explain(self, error: Exception) -> str | None:
@@ -136,19 +135,20 @@ class Link:
         while True:
             await asyncio.sleep(self._heartbeat / 2)
             self._due.set()
-            await self._backend.tick()
 
     async def _keep_sending(self) -> None:
-        ticker = asyncio.create_task(self._tick())
+        helpers = [asyncio.create_task(work) for work in (self._tick(), self._backend.watch())]
         try:
             while True:
                 await self._due.wait()
                 self._due.clear()
-                if self._queue or self._failure or self._backend.has_chores or self._must_beat():
+                if self._queue or self._failure or self._must_beat():
                     await self._send_batch()
+                if self.sender.cancelling():  # A driver has made an error of the cancellation.
+                    raise asyncio.CancelledError
                 if self._failure:
                     await asyncio.sleep(_PAUSE)
-                if self._failure or self._backend.has_chores or (self._queue and self._timer is None):
+                if self._failure or (self._queue and self._timer is None):
                     self._due.set()
         except asyncio.CancelledError:
             # The event loop may be ending without a drain(), a moment after a reply has left.
@@ -161,7 +161,7 @@ class Link:
             await self._backend.close()
             raise
         finally:
-            ticker.cancel()
+            await _stop(helpers)
 
     def _must_beat(self) -> bool:
         return bool(self.held) and clock.now() >= self._next_beat
@@ -217,6 +217,12 @@ class Link:
         if trouble != self._reported:
             self._reported = trouble
             logger.warning("%s%s", trouble or "once-only calls are accepted again", cause)
+
+
+async def _stop(tasks: "list[asyncio.Task[None]]") -> None:
+    """A driver may make an error of a cancellation, and a watch goes on after errors."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=_LAST_CHANCE)
 
 
 class LinkedStore(ABC):

@@ -58,7 +58,7 @@ class SqlStore(LinkedStore):
     async def claim(self, name: str, claim: bytes, expected: str | None, seconds: float) -> Lookup:
         if self._transactions is None:
             return await super().claim(name, claim, expected, seconds)
-        self._link()  # Its connection deletes the rows that have expired.
+        self._link()  # It deletes the rows that have expired.
         return await self._transactions.claim(name, claim, expected, seconds)
 
     async def settle(self, name: str, claim: bytes, record: bytes | None, seconds: float) -> None:

@@ -1,5 +1,6 @@
 """The connection of an `SqlStore`: each statement commits by itself, for a whole batch of commands."""
 
+import asyncio
 from contextlib import suppress
 from hashlib import blake2b
 
@@ -8,18 +9,20 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_en
 from anew.once.link import BEATS, CLAIM, FREE, READ, REMOVE, SETTLE, Backend, Command
 from anew.once.sql_table import Row, Table
 from anew.once.store import ABANDONED, ABSENT, FOUND, FULL, WON, Lookup, StoreError
-from anew.retry.timing import clock
+from anew.retry.reporting.logs import label, log_limit
 
-_SWEEP_EVERY = 5.0
+_SWEEP_EVERY, _SWEEP_PAUSE = 60.0, 0.01
 
 _READ_ONLY = "the database of once-only records is read-only; connect the store to the primary"
 _LOGIN = "the database did not accept the store's user name and password"
-# By SQLSTATE, or by SQLite's name for the error.
+_POOLER = "a pooler has lost a prepared statement; use psycopg with prepare_threshold=None"
 _CAUSES = {
     "42501": "the database user lacks a permission to make, read or write the store's table",
     "25006": _READ_ONLY,
     "28P01": _LOGIN,
     "28000": _LOGIN,
+    "26000": _POOLER,
+    "42P05": _POOLER,
     "53100": FULL,
     "SQLITE_FULL": FULL,
     "SQLITE_READONLY": _READ_ONLY,
@@ -29,8 +32,28 @@ _CAUSES = {
 
 
 def explain(error: Exception) -> str | None:
+    return _CAUSES.get(code_of(error))
+
+
+def code_of(error: Exception) -> str:
+    """The SQLSTATE, or SQLite's name for the error. Empty if the database has not answered."""
     native = getattr(error, "orig", error)
-    return _CAUSES.get(getattr(native, "sqlstate", None) or getattr(native, "sqlite_errorname", ""))
+    return getattr(native, "sqlstate", None) or getattr(native, "sqlite_errorname", "")
+
+
+def _beside(engine: AsyncEngine) -> AsyncEngine:
+    """One that connects as the user's does, with a pool of its own.
+
+    Handlers that fill the user's pool then hold up nothing here, and no hook of theirs begins a transaction.
+    """
+    return create_async_engine(engine.url, pool=engine.pool.recreate())
+
+
+async def _close(db: AsyncConnection | None) -> None:
+    if db is not None:
+        with suppress(Exception):
+            await db.invalidate()
+            await db.close()
 
 
 class SqlBackend(Backend):
@@ -39,13 +62,11 @@ class SqlBackend(Backend):
 
     def __init__(self, engine: AsyncEngine, table: Table, heartbeat: float) -> None:
         super().__init__()
-        # A pool of its own, which connects as the user's does. Handlers that fill theirs then cannot hold up
-        # outcomes and heartbeats, and no hook of their engine can begin a transaction here.
-        self._engine, self._table = create_async_engine(engine.url, pool=engine.pool.recreate()), table
+        self._engine, self._sweeper, self._table = _beside(engine), _beside(engine), table
+        self._heartbeat = heartbeat
         alive = f"alive:{self.owner}"
         self._beat = Row(alive, b"", alive, alive, heartbeat * BEATS)
         self._db: AsyncConnection | None = None
-        self._next_sweep = 0.0
 
     async def run(self, batch: list[Command], beats: bool) -> list[Lookup | StoreError | None]:
         if self._db is None:
@@ -61,20 +82,32 @@ class SqlBackend(Backend):
                 beat = []
             else:
                 await self._table.prepare(self._db)
-        if self.has_chores:
-            self.has_chores, self._next_sweep = False, clock.now() + _SWEEP_EVERY
-            self.has_chores = await self._table.sweep(self._db)
         return answers
 
     async def close(self) -> None:
         db, self._db = self._db, None
-        if db is not None:
-            with suppress(Exception):
-                await db.invalidate()
-                await db.close()
+        await _close(db)
 
-    async def tick(self) -> None:
-        self.has_chores = self.has_chores or clock.now() >= self._next_sweep
+    async def watch(self) -> None:
+        """Delete expired rows, over a connection of their own: on SQLite that can wait long for a writer."""
+        await asyncio.sleep(self._heartbeat)
+        while True:
+            db = None
+            try:
+                db = await self._sweeper.connect()
+                await db.execution_options(isolation_level="AUTOCOMMIT")
+                while self._table.store:
+                    async with asyncio.timeout(self.patience):
+                        if not await self._table.sweep(db):
+                            break
+                    await asyncio.sleep(_SWEEP_PAUSE)
+            except Exception as error:
+                log_limit(
+                    "SqlStore", None, f"expired records were not deleted: {explain(error) or label(error)}"
+                )
+            finally:
+                await _close(db)
+            await asyncio.sleep(_SWEEP_EVERY)
 
     def explain(self, error: Exception) -> str | None:
         return explain(error)

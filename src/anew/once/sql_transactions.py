@@ -9,15 +9,21 @@ from math import inf
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
 
 from anew.once.record import DIGEST_SIZE, Claim, decode, encode
+from anew.once.sql_batches import code_of, explain
 from anew.once.sql_table import Row, Table
 from anew.once.store import ABSENT, FOUND, WON, Lookup, RolledBackError, StoreError
-from anew.retry.reporting.logs import logger
+from anew.retry.reporting.logs import log_limit
 
 _GRACE = 5.0  # From a handler's timeout until the server ends a transaction that is idle.
+_PATIENCE = 15.0  # For each step of ours in a transaction.
+# After a COMMIT, these say that the connection or the server failed. Any other code is a refusal.
+_UNSURE = "08", "40003", "53", "57", "58", "XX", "SQLITE_IOERR"
+_POOL = "the engine's pool has no free connection for a once-only handler"
 _AUTOCOMMIT = "transactional=True needs an engine with transactions, and this one is set to AUTOCOMMIT"
 _UNSEEN = encode(Claim(bytes(DIGEST_SIZE), 0, inf))  # Stands for a claim that has not been committed.
 
@@ -53,28 +59,18 @@ class Transactions:
 
     async def claim(self, name: str, claim: bytes, expected: str | None, seconds: float) -> Lookup:
         table = self._table
-        # SQLite has one writer at a time, so a replay must not queue to be one.
-        if not (table.is_postgres and table.store and expected in (None, table.store)):
+        # A replay must not queue for a connection that handlers hold, or to be SQLite's one writer.
+        if self._open or not (table.is_postgres and table.store and expected in (None, table.store)):
             store, state, _ = lookup = await self._read(name)
             if state != ABSENT or expected not in (None, store):
                 return lookup
-        record, token = decode(claim), os.urandom(8).hex()
-        assert isinstance(record, Claim)
-        async with AsyncExitStack() as ending:
-            if not table.is_postgres:  # Its own wait for the lock is a sleep that serves nobody in order.
-                await ending.enter_async_context(
-                    self._writers.setdefault(asyncio.get_running_loop(), asyncio.Lock())
-                )
-            db = await ending.enter_async_context(self._engine.connect())
-            store, identity, hold = table.store, table.identity, max(0.0, record.until - time.time()) + _GRACE
-            await self._check_for_autocommit(db)
-            if expected in (None, store) and await table.write(
-                db, identity, [Row(name, claim, token, "", seconds)], hold
-            ):
-                # In another mode, a handler's rollback() would drop the claim but not its later writes.
-                session = _Session(db, join_transaction_mode="create_savepoint", expire_on_commit=False)
-                self._open[claim] = _Transaction(db, session, token, identity, ending.pop_all())
-                return store, WON, b""
+        try:
+            if won := await self._begin(name, claim, expected, seconds):
+                return won
+        except (PoolTimeoutError, DBAPIError) as error:
+            if not (cause := _POOL if isinstance(error, PoolTimeoutError) else explain(error)):
+                raise
+            raise _refusal(cause) from error
         store, state, _ = lookup = await self._read(name)
         if state != ABSENT or expected not in (None, store):
             return lookup
@@ -84,24 +80,15 @@ class Transactions:
         """Commit with `record`, or else roll back. Any error but `RolledBackError` leaves that in doubt."""
         if (transaction := self._open.pop(claim, None)) is None:
             return
-        db, session, token, identity, ending = transaction
         try:
             if record is not None:
-                try:
-                    await session.commit()  # This flushes, and ends only the savepoint.
-                    if not await self._table.write(db, identity, [Row(name, record, token, None, seconds)]):
-                        raise StoreError("the table of once-only records has been emptied")
-                except Exception as error:
-                    raise RolledBackError from error
-                try:
-                    await db.commit()
-                except IntegrityError as error:  # Of a deferred constraint.
-                    raise RolledBackError from error
+                await self._commit(transaction, Row(name, record, transaction.token, None, seconds))
         finally:
             with suppress(Exception):  # A connection that fails here is dropped, which rolls back too.
-                async with ending:
-                    session.sync_session.bind = None  # A task that has kept it must fail, and not begin anew.
-                    await AsyncSession.close(session)
+                async with asyncio.timeout(_PATIENCE), transaction.ending:
+                    # A task that has kept the session must fail, and not begin anew.
+                    transaction.session.sync_session.bind = None
+                    await AsyncSession.close(transaction.session)
 
     async def read(self, name: str) -> Lookup:
         store, state, _ = lookup = await self._read(name)
@@ -111,6 +98,48 @@ class Transactions:
             if await self._table.is_locked(db, name):
                 return store, FOUND, _UNSEEN
         return await self._read(name)  # It may have committed in between.
+
+    async def _begin(self, name: str, claim: bytes, expected: str | None, seconds: float) -> Lookup | None:
+        table, record, token = self._table, decode(claim), os.urandom(8).hex()
+        assert isinstance(record, Claim)
+        hold = (
+            max(0.0, record.until - time.time()) + _GRACE
+        )  # The handler's time starts after the waits here.
+        async with AsyncExitStack() as ending:
+            if not table.is_postgres:  # Its own wait for the lock is a sleep that serves nobody in order.
+                await ending.enter_async_context(
+                    self._writers.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+                )
+            db = await ending.enter_async_context(self._engine.connect())
+            store, identity = table.store, table.identity
+            async with asyncio.timeout(_PATIENCE):
+                await self._check_for_autocommit(db)
+                row = Row(name, claim, token, "", seconds)
+                if expected not in (None, store) or not await table.write(db, identity, [row], hold):
+                    return None
+            # In another mode, a handler's rollback() would drop the claim but not its later writes.
+            session = _Session(db, join_transaction_mode="create_savepoint", expire_on_commit=False)
+            self._open[claim] = _Transaction(db, session, token, identity, ending.pop_all())
+            return store, WON, b""
+
+    async def _commit(self, transaction: _Transaction, row: Row) -> None:
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                await transaction.session.commit()  # This flushes, and ends only the savepoint.
+                if not await self._table.write(transaction.db, transaction.identity, [row]):
+                    raise StoreError("the table of once-only records has been emptied")
+        except Exception as error:
+            raise RolledBackError from error
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                await transaction.db.commit()
+        except BaseException as error:
+            await (
+                transaction.db.invalidate()
+            )  # SQLite keeps the transaction, for the pool's next user to commit.
+            if isinstance(error, DBAPIError) and (code := code_of(error)) and not code.startswith(_UNSURE):
+                raise RolledBackError from error
+            raise
 
     async def _check_for_autocommit(self, db: AsyncConnection) -> None:
         """SQLAlchemy has no public way to ask, and under AUTOCOMMIT its rollback does nothing."""
@@ -122,7 +151,10 @@ class Transactions:
                     await self._table.find(db, identity, [trial.name]) or ()
                 )
                 await db.rollback()
-            if self._can_roll_back is False:
-                logger.error(_AUTOCOMMIT)
         if self._can_roll_back is False:
-            raise StoreError(_AUTOCOMMIT)
+            raise _refusal(_AUTOCOMMIT)
+
+
+def _refusal(cause: str) -> StoreError:
+    log_limit("SqlStore", None, cause)
+    return StoreError(cause)

@@ -19,6 +19,7 @@ class Desk(NamedTuple):
     store: Store
     is_transactional: bool
     max_record: int
+    unknown_life: float  # Whoever resolves an unknown key needs longer than a call does.
     turns: "dict[Place, Turn]"
 
 
@@ -66,7 +67,8 @@ class Turn:
                 return answer
             answer = Answer(result, self._store, bug)
             record = None if result.verdict is Verdict.REFUSED else self._record(result)
-            await settle(self._desk.store, self.attempt.name, self.claim, record, self._life)
+            life = self._desk.unknown_life if result.verdict is Verdict.UNKNOWN else self._life
+            await settle(self._desk.store, self.attempt.name, self.claim, record, life)
             return answer
         finally:
             del self._desk.turns[self._place]
@@ -95,10 +97,13 @@ class Turn:
                 return Answer(result, self._store)
             except RolledBackError as error:
                 bug, result = error.__cause__, self.unknown("internal error")
-                logger.error("a once-only handler's transaction did not commit", exc_info=bug)
+                if not read_own(bug).transient:
+                    logger.error("a once-only handler's transaction did not commit", exc_info=bug)
             except Exception as error:
                 logger.warning("a once-only handler's COMMIT was not confirmed: %s", label(error))
-                return _UNCONFIRMED
+                if not has_sent:
+                    return _UNCONFIRMED
+                result = self.unknown("the database did not confirm the commit")
         await settle(store, name, self.claim, None, 0)
         if has_sent:  # No rollback undoes that, so the key stays taken.
             is_kept = await self._keep_alone(result)

@@ -101,7 +101,7 @@ class Sender:
             self.undriven_timeout = 0.0
         else:
             self.undriven_timeout = limit if scope is None else self.limit() - self.started
-        self.effect = Effect(route, self._metadata) if route.has_effect else None
+        self.effect = Effect(route, self._metadata, self.request) if route.has_effect else None
 
     def _is_recognised(self) -> bool:
         """Whether a once-only call has nothing to learn or to wait for before its first attempt."""

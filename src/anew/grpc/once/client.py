@@ -1,5 +1,6 @@
 """A once-only call in gRPC's terms: its metadata, its trailers and its error."""
 
+from functools import partial
 from typing import Any
 
 from grpc import StatusCode
@@ -28,7 +29,7 @@ _AMBIGUOUS = (
 class OnceCall:
     """One call, whose attempts follow each other: `headers()`, and then `succeeded()` or `failed()`."""
 
-    def __init__(self, ledger: Ledger, metadata: Any) -> None:
+    def __init__(self, ledger: Ledger, metadata: Any, request: Any = None) -> None:
         given = [(name.lower(), value) for name, value in metadata or ()]
         key = dict(given).get(KEY)
         # gRPC itself would fail such a header, in a way that does not show that nothing was sent.
@@ -38,7 +39,7 @@ class OnceCall:
         self._metadata = [item for item in given if item[0] not in (STORE, TIME)]
         if key is None:
             self._metadata.append((KEY, call.key))
-        elif earlier := effects.recall(ledger.method, call):
+        elif earlier := effects.recall(ledger.method, call, partial(_gist, request)):
             call.continue_from(earlier)
 
     @property
@@ -81,3 +82,8 @@ class OnceCall:
         )
         unknown.__cause__ = error
         return unknown
+
+
+def _gist(request: Any) -> int:
+    """All request streams look alike here, since they have yet to be read."""
+    return hash(request if isinstance(request, bytes) else repr(request))

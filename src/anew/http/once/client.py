@@ -1,13 +1,14 @@
 """A once-only request in a wrapped client: its headers, what its responses mean, and its error."""
 
 from collections.abc import Hashable
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from anew.errors.reading import Reading
 from anew.errors.sources import read_own
-from anew.http.hop import Hop
+from anew.http.hop import SDK_RETRY_HEADER, Hop
 from anew.http.io import FirstTry
 from anew.once.call import KeyedCall, Next
 from anew.once.keys import KEY, NO_STORE, STORE, TIME, VERDICT
@@ -21,6 +22,9 @@ from anew.retry.scope import Scope, of_this_attempt
 
 _MOST_LEDGERS = 4096
 _OF_THE_BODY = ("content-", "transfer-encoding", "expect", KEY, VERDICT)
+
+# An SDK's own retry is a new request from the same task, which must have the key that we gave the first.
+_sdk_key: ContextVar[str | None] = ContextVar("anew.sdk_key", default=None)
 
 
 class OutcomeUnknownError(Exception):
@@ -70,18 +74,23 @@ class OnceHop(Hop):
     """Its request is a copy, so that one which the caller sends again is another call."""
 
     _step: Next | None = None
+    _has_succeeded = False
 
     def __init__(self, ledger: Ledger, *arguments: Any) -> None:
         super().__init__(*arguments, is_safe=False)
         given, self._request = self._request, object.__new__(type(self._request))
         vars(self._request).update(vars(given), headers=given.headers.copy())
-        self._ledger, self._call = ledger, KeyedCall(ledger, given.headers.get(KEY))
-        if not self._call.is_own:
+        count = given.headers.get(SDK_RETRY_HEADER)
+        key = given.headers.get(KEY, None if count in (None, "0") else _sdk_key.get())
+        self._ledger, self._call = ledger, KeyedCall(ledger, key, given.url.path)
+        if KEY not in given.headers:
             self._request.headers[KEY] = self._call.key
+            if count is not None:
+                _sdk_key.set(self._call.key)
 
     async def send(self, first: FirstTry | None, with_effect: list[Any], **how: bool) -> Any:
         call = self._call
-        if call.is_own and (earlier := effects.recall(self._ledger.method, call)):
+        if call.is_own and (earlier := effects.recall(self._ledger.method, call, self._gist)):
             call.continue_from(earlier)
         try:
             response = await super().send(first, with_effect, **how)
@@ -89,7 +98,7 @@ class OnceHop(Hop):
             if not call.give_up():
                 raise
             raise self._unknown(getattr(error, "response", None)) from error
-        if response.status_code >= 400 and call.give_up():
+        if not self._has_succeeded and call.give_up():
             await self._io.read(response)
             raise self._unknown(response)
         if response.next_request is not None:
@@ -97,8 +106,14 @@ class OnceHop(Hop):
                 response.next_request.headers.pop(name, None)
         return response
 
+    def _gist(self) -> int:
+        request = self._request
+        return hash(
+            (request.url, request.content if type(request.stream) is self._io.library.ByteStream else None)
+        )
+
     async def _attempt(self, request: Any) -> Any:
-        if not self._ledger.has_met:
+        if not self._ledger.has_met or self._io.client.is_closed:  # httpx then raises its own error.
             await self._make_contact(request)
         while True:
             # The code around may run again with its own key, where the server is known to recognise that.
@@ -111,11 +126,13 @@ class OnceHop(Hop):
                     raise
             else:
                 break
-        told = next((each for each in (*response.history, response) if VERDICT in each.headers), response)
-        if VERDICT not in told.headers and told.status_code in (307, 308):
-            self._call.failed(Verdict.REFUSED, {}, is_an_answer=False)
-        else:
-            self._call.succeeded(told.headers if VERDICT in told.headers else {})
+        fields, first = _fields_of(response), (response.history or [response])[0].status_code
+        if fields or first < 300:
+            self._has_succeeded = True
+            self._call.succeeded(fields)
+        else:  # A redirect, as to a login page, from before the handler. It says nothing of earlier attempts.
+            is_unapplied = response.status_code in (307, 308) and not response.history
+            self._call.failed(Verdict.REFUSED if is_unapplied else None, {}, is_an_answer=not is_unapplied)
         if self._call.bars_repeat and not self._has_effect:
             effects.report_remote(self._ledger.method)
         return response
@@ -143,12 +160,13 @@ class OnceHop(Hop):
         return await super()._exchange(request, streams)
 
     def _shows_no_effect(self, error: BaseException, reading: Reading) -> bool:
-        if (verdict := _fields(error).get(VERDICT)) is None:
-            return super()._shows_no_effect(error, reading)
+        if (verdict := _fields_of(getattr(error, "response", None)).get(VERDICT)) is None:
+            is_malformed = isinstance(error, self._io.library.LocalProtocolError)  # It never left whole.
+            return is_malformed or super()._shows_no_effect(error, reading)
         return verdict in (Verdict.REFUSED, Verdict.STALE)
 
     def _weigh(self, scope: Scope, error: BaseException, reading: Reading, had_no_effect: bool) -> None:
-        fields, status = _fields(error), reading.status or 500
+        fields, status = _fields_of(getattr(error, "response", None)), reading.status or 500
         verdict = fields.get(VERDICT, Verdict.REFUSED if had_no_effect else None)
         is_an_answer = status == 422 if verdict else status < 500 and status != 408
         self._step = step = self._call.failed(verdict, fields, is_an_answer=is_an_answer)
@@ -163,6 +181,7 @@ class OnceHop(Hop):
         return error
 
 
-def _fields(error: BaseException) -> Any:
-    """The headers of an error status."""
-    return getattr(getattr(error, "response", None), "headers", {})
+def _fields_of(response: Any) -> Any:
+    """The headers with the server's verdict, which may be those of a redirect that httpx has followed."""
+    responses = () if response is None else (*response.history, response)
+    return next((each.headers for each in responses if VERDICT in each.headers), {})

@@ -4,8 +4,8 @@ import sys
 from typing import Any
 
 # Django cleans up after a view that it cancels itself, which it does when it hears that the client has gone.
-# After any other cancellation it keeps the request's database connections and files. So it gets this long.
-TIME_TO_CANCEL = 0.25
+# After any other cancellation it keeps the request's database connections and files.
+TIME_TO_CANCEL = 0.25  # It needs a few turns of the event loop.
 
 
 def is_in_use() -> bool:

@@ -1,11 +1,13 @@
 """A request with a key. The app runs in a task of its own, which outlives the client once it has claimed."""
 
 import asyncio
+from contextlib import suppress
+from contextvars import copy_context
 from math import inf
 
 from anew.http.once import django, wire
 from anew.http.once.intake import Intake, TooLargeError
-from anew.http.once.visit import Visit
+from anew.http.once.visit import AnsweredError, Visit
 from anew.http.once.wire import App, Message, Receive, Send
 from anew.once import keys
 from anew.once.answers import NotAppliedError, refusal
@@ -21,6 +23,8 @@ from anew.retry.timing.runtime import Task
 
 # With these, a response has parts that are not in its body's messages, and so could not be kept.
 _UNKEPT = frozenset({"http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"})
+_GRACE_TURNS, _GRACE_TURN = 20, 0.001  # For an app to raise what it has sent a response for.
+_UNSET = object()
 
 
 class _HandlerScope(Scope):
@@ -38,6 +42,7 @@ class Exchange(Visit):
     _size = 0
     _is_whole = False
     _error: BaseException | None = None
+    _late_response: Task | None = None
 
     def __init__(
         self, keeper: Keeper, request: Message, receive: Receive, send: Send, ours: wire.Headers
@@ -46,7 +51,7 @@ class Exchange(Visit):
         if (extensions := request.get("extensions")) and not _UNKEPT.isdisjoint(extensions):
             request["extensions"] = {name: value for name, value in extensions.items() if name not in _UNKEPT}
         self._request, self._ours = request, ours
-        self._method = f"{request['method']} {request['path']}"  # Before any router has changed them.
+        self._method = wire.route_of(request)  # Before any router has changed it.
         self._intake, self._scope = Intake(request, receive), _HandlerScope()
         self._chunks: list[bytes] = []
 
@@ -57,7 +62,7 @@ class Exchange(Visit):
     async def serve(self, app: App) -> None:
         loop = asyncio.get_running_loop()
         ended: asyncio.Future[BaseException | None] = loop.create_future()
-        task = loop.create_task(self._play(app, ended))
+        task = loop.create_task(self._play(app, ended), context=(context := copy_context()))
         try:
             error = await ended
         except asyncio.CancelledError:
@@ -65,6 +70,9 @@ class Exchange(Visit):
                 task.cancel()
                 await asyncio.wait([task])
             raise
+        for variable, value in context.items():  # Middleware around us may read what the app has set.
+            if variable.get(_UNSET) is not value:
+                variable.set(value)
         if error is not None:
             try:
                 raise error
@@ -106,7 +114,7 @@ class Exchange(Visit):
 
     async def _play(self, app: App, ended: "asyncio.Future[BaseException | None]") -> None:
         self._task, error = asyncio.current_task(), None
-        holder.set(self)
+        token = holder.set(self)
         try:
             with self._scope:
                 await app(self._request, self._intake.receive, self._send)
@@ -115,9 +123,14 @@ class Exchange(Visit):
         try:
             if self._turn is not None:
                 error = await self._end(self._turn, error)
+            elif self._late_response is not None:
+                await self._late_response
         except BaseException as raised:
-            error = raised
+            error = None if self.excuses(raised) else raised
         self._stand_down()
+        self._intake.close()
+        self.close()
+        holder.reset(token)
         if not ended.done():
             ended.set_result(error)
         elif isinstance(error, Exception):
@@ -129,17 +142,17 @@ class Exchange(Visit):
         return self.has_left and not isinstance(error, KeyboardInterrupt | SystemExit)
 
     async def _warn_the_app(self) -> None:
-        if self._intake.hang_up():
+        if django.is_in_use() and self._intake.hang_up():
             await asyncio.sleep(django.TIME_TO_CANCEL)
         # A middleware that runs the handler in another task would miss its response, and log an error.
         if self._task is not None and self._task is not asyncio.current_task():
             self._task.cancel()
 
     def _ring(self, claimant: Task | None) -> None:
-        was_late, self._is_late = self._is_late, True
-        if not was_late and self._intake.hang_up():
-            self._timer = asyncio.get_running_loop().call_later(django.TIME_TO_CANCEL, self._ring, claimant)
-        elif task := self._task if claimant is None or claimant.done() else claimant:
+        self._is_late = True
+        if django.is_in_use() and self._intake.hang_up():
+            return
+        if task := self._task if claimant is None or claimant.done() else claimant:
             task.cancel()
 
     def _stand_down(self) -> None:
@@ -166,9 +179,20 @@ class Exchange(Visit):
                 self._chunks.append(bytes(chunk))
                 self._size += len(chunk)
             self._is_whole = not message.get("more_body")
-            # A framework sends a 500 for an exception, and raises that afterwards.
-            if (self._is_whole and self._start["status"] != 500) or self._size > self.keeper.max_response:
+            if self._size > self.keeper.max_response or (
+                self._is_whole and wire.is_sure(self._start, self._size)
+            ):
                 await self._respond(turn, self._start)
+            elif self._is_whole:
+                self._late_response = asyncio.create_task(self._respond_late(turn, self._start))
+
+    async def _respond_late(self, turn: Turn, start: Message) -> None:
+        """The app's end will settle such a response, unless a background task puts that off."""
+        for _ in range(_GRACE_TURNS):
+            await asyncio.sleep(_GRACE_TURN)
+        if not self._is_late:
+            with suppress(AnsweredError):
+                await self._respond(turn, start)
 
     async def _respond(self, turn: Turn, start: Message) -> None:
         """Keep the response, and only then let the client have it."""
@@ -191,11 +215,10 @@ class Exchange(Visit):
     async def _end(self, turn: Turn, raised: BaseException | None) -> BaseException | None:
         """The app has ended with its outcome yet to be kept. Gives what the server should be told."""
         error = raised or self._error
+        if self._late_response is not None:
+            self._late_response.cancel()
         if error is None and self._is_whole and self._start is not None and not self._is_late:
-            try:
-                await self._respond(turn, self._start)
-            except BaseException as failure:
-                return None if self.excuses(failure) else failure
+            await self._respond(turn, self._start)
             return None
         self._turn, has_sent = None, self._scope.has_sent_once()
         if self._timer is not None:

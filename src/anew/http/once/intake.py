@@ -71,6 +71,10 @@ class Intake:
         if self._hold is not None and not self._hold.done():
             self._hold.set_result(None)
 
+    def close(self) -> None:
+        self._chunks.clear()
+        self._unread.clear()
+
     def hang_up(self) -> bool:
         """Tell the app that the client has gone, if it is waiting to hear that. Says whether it was."""
         self._woken, self._listener = self._listener, None

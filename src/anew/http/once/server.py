@@ -45,9 +45,9 @@ class Once:
     async def claim(self, *, caller: Caller | None) -> str:
         """Return only if this request is the one that runs. A repeat leaves here, with the first reply.
 
-        Call it after authentication and before any effect. `caller` says whose key it is, and `None` trusts
-        all callers alike. The result stands for this route, caller and key: use it as the key of a call
-        further down.
+        Call it after authentication and before any effect. `caller` says whose key it is, with the tenant if
+        there are several; `None` trusts all callers alike. The result stands for this route, caller and key:
+        use it as the key of a call further down.
         """
         _check(caller)
         visit = holder.get()
@@ -103,6 +103,7 @@ class OnceMiddleware:
                 raise
         finally:
             holder.reset(token)
+            visit.close()
 
     async def _serve_keyed(self, scope: Message, receive: Receive, send: Send) -> None:
         ours = [(name, value) for name, value in scope["headers"] if name in FIELDS]

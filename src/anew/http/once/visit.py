@@ -32,6 +32,10 @@ class Visit:
             await self._leave(wire.bad_request(400, "this request needs an Idempotency-Key header"))
         return random_key()
 
+    def close(self) -> None:
+        """A server can hand this request's context on to the next one of its connection."""
+        self.outer = None
+
     def note(self, error: BaseException) -> None:
         """The framework has caught this error of the handler, and will make a 500 of it."""
 

@@ -47,6 +47,23 @@ def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
     return b""
 
 
+def route_of(request: Message) -> str:
+    """Without the prefix that a proxy adds. Inside a mount, Starlette has moved that to `app_root_path`."""
+    path, root = request["path"], request.get("app_root_path", request.get("root_path", "")).rstrip("/")
+    return f"{request['method']} {path[len(root) :] if path.startswith(root + '/') else path}"
+
+
+def is_sure(start: Message, size: int) -> bool:
+    """Whether a response that has ended is certainly the handler's own, and whole.
+
+    A framework may send a 5xx for an exception, or end a stream that has failed, and raise only afterwards.
+    """
+    if start["status"] >= 500:
+        return False
+    lengths = [value for name, value in start.get("headers", ()) if name.lower() == b"content-length"]
+    return lengths == [b"%d" % size] or start["status"] in (204, 304)
+
+
 def digest_of(request: Message, body: bytes) -> bytes:
     # A client that builds a form again for its retry draws a new boundary.
     if body.startswith(b"--") and (match := _BOUNDARY.match(header(request["headers"], b"content-type"))):

@@ -20,7 +20,7 @@ _MOST_KEYS = 1000  # A call that has made more once-only calls than this is not 
 
 
 class Keyed(Protocol):
-    key: str
+    name: str  # Stands for its key.
 
     @property
     def may_have_run(self) -> bool: ...
@@ -56,23 +56,29 @@ def claim(method: str) -> Callable[[], None]:
     return lambda: _count(scopes, method, -1)
 
 
-def recall(method: str, call: K) -> K | None:
+def recall(method: str, call: K, gist: Callable[[], int]) -> K | None:
     """Note a once-only call with the caller's own key. Gives an earlier attempt's that it repeats.
 
-    Raises `AlreadySentError` if it brings a new key while those of an earlier attempt have not come
-    again. The code may be making a key each time it runs, and the server could not recognise the repeat.
+    `gist` gives a hash of its request. Raises `AlreadySentError` if an earlier attempt has sent that request
+    with another key: the code is making a key each time it runs, so the server cannot recognise the repeat.
     """
-    repeated, place, scopes = None, (method, call.key), _chain()
+    if not (scopes := _chain()):
+        return None
+    repeated, place, request = None, (method, call.name), gist()
     for scope in scopes:
         keyed = scope.sends().keyed or {}
         if place in keyed:
-            attempt, earlier = keyed[place]
+            attempt, _, earlier = keyed[place]
             if attempt != scope.attempt and earlier.may_have_run:
                 repeated = repeated or earlier
-        elif any(n != scope.attempt and at[0] == method and by.may_have_run for at, (n, by) in keyed.items()):
+        elif any(
+            its == request and attempt != scope.attempt and name == method and earlier.may_have_run
+            for (name, _), (attempt, its, earlier) in keyed.items()
+        ):
             raise AlreadySentError(
                 f"{method} was not sent, because an earlier attempt of the retried code around it has sent "
-                "it with another key. Make the key outside that code, or pass idempotent=True for new work"
+                "the same request with another key. Make the key outside that code. If this is another "
+                "operation with an equal request, pass idempotent=True"
             )
     for scope in scopes:
         if (sends := scope.sends()).keyed is None:
@@ -80,7 +86,7 @@ def recall(method: str, call: K) -> K | None:
         if len(sends.keyed) >= _MOST_KEYS:
             sends.keyed.clear()
             scope.count_send(method, 1)
-        sends.keyed[place] = scope.attempt, call
+        sends.keyed[place] = scope.attempt, request, call
     return repeated
 
 

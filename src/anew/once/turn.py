@@ -26,6 +26,8 @@ class Desk(NamedTuple):
 class Turn:
     """Its holder runs the handler, and must call `finish()`. Other attempts `join()` it."""
 
+    _task: "asyncio.Task[None] | None" = None
+
     def __init__(
         self, desk: Desk, place: Place, attempt: KeyedAttempt, claim: bytes, store: str, life: float
     ) -> None:
@@ -36,7 +38,8 @@ class Turn:
     def launch(self, work: Coroutine[Any, Any, None]) -> Awaitable[Answer]:
         """Run the holder's work in a task of its own."""
         waiter = self.join()  # First, because an eager task can end before it is returned.
-        self._task = self._place[0].create_task(work)
+        if not (task := self._place[0].create_task(work)).done():
+            self._task = task
         return waiter
 
     def join(self) -> Awaitable[Answer]:
@@ -72,6 +75,7 @@ class Turn:
             return answer
         finally:
             del self._desk.turns[self._place]
+            self._task = None  # Its context refers to this turn.
             if answer is None:
                 answer = _UNCONFIRMED
             elif not is_whole and answer.result.response:

@@ -60,7 +60,7 @@ class Exchange(Visit):
         return super().claim if self._turn is None else self._turn.claim
 
     async def serve(self, app: App) -> None:
-        loop = asyncio.get_running_loop()
+        self._loop = loop = asyncio.get_running_loop()
         ended: asyncio.Future[BaseException | None] = loop.create_future()
         task = loop.create_task(self._play(app, ended), context=(context := copy_context()))
         try:
@@ -104,16 +104,14 @@ class Exchange(Visit):
             await self._leave(wire.bad_request(413, limit))
         self._turn, self._entered = answer, (attempt.name, keys.key_for(attempt.name, attempt.is_random))
         self._scope.begin(clock.now() + self.keeper.timeout)
-        self._timer = asyncio.get_running_loop().call_later(
-            self.keeper.timeout, self._ring, asyncio.current_task()
-        )
+        self._timer = self._loop.call_later(self.keeper.timeout, self._ring, asyncio.current_task(self._loop))
         return self._entered[1]
 
     def note(self, error: BaseException) -> None:
         self._error = error
 
     async def _play(self, app: App, ended: "asyncio.Future[BaseException | None]") -> None:
-        self._task, error = asyncio.current_task(), None
+        self._task, error = asyncio.current_task(self._loop), None
         token = holder.set(self)
         try:
             with self._scope:

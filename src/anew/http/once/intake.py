@@ -18,7 +18,8 @@ class Intake:
     _size = 0
     _is_whole = False
     _is_cut = False  # The client has gone, and either the app has heard so or the body is not whole.
-    _hold: asyncio.Future[None] | None = None
+    _is_holding = False
+    _release: asyncio.Event | None = None  # Made only if a disconnect comes while it is holding.
     _listener: Task | None = None  # It is in `receive()` after the body, where only a disconnect can come.
     _woken: Task | None = None
 
@@ -34,8 +35,9 @@ class Intake:
         try:
             self._listener = listener = asyncio.current_task() if self._is_whole else None
             message = await self._receive()
-            if message["type"] == "http.disconnect" and self._hold is not None:
-                await asyncio.shield(self._hold)
+            if message["type"] == "http.disconnect" and self._is_holding:
+                self._release = self._release or asyncio.Event()
+                await self._release.wait()
         except asyncio.CancelledError:
             if listener is None or listener is not self._woken or listener.uncancel():
                 raise
@@ -50,7 +52,7 @@ class Intake:
 
     async def body(self) -> bytes | None:
         """All of it, or `None` if the client has gone. From here on, the app does not hear of that."""
-        self._hold = asyncio.get_running_loop().create_future()
+        self._is_holding = True
         while not (self._is_whole or self._is_cut or self._size > REQUEST_LIMIT):
             length = header(self._request["headers"], b"content-length")
             if length.isdigit() and (len(length) > 18 or int(length) > REQUEST_LIMIT):
@@ -68,8 +70,9 @@ class Intake:
 
     def release(self) -> None:
         """The response is whole, so the app may hear that the client has gone."""
-        if self._hold is not None and not self._hold.done():
-            self._hold.set_result(None)
+        self._is_holding = False
+        if self._release is not None:
+            self._release.set()
 
     def close(self) -> None:
         self._chunks.clear()

@@ -4,7 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, MutableMapping
-from hashlib import blake2b
+from hashlib import sha256
 from http import HTTPStatus
 from typing import Any
 
@@ -69,9 +69,9 @@ def digest_of(request: Message, body: bytes) -> bytes:
     if body.startswith(b"--") and (match := _BOUNDARY.match(header(request["headers"], b"content-type"))):
         body = body.replace(b"--" + match[1].strip(), b"--boundary")
     query = request.get("query_string", b"")
-    digest = blake2b(b"%d:%b" % (len(query), query), digest_size=DIGEST_SIZE)
+    digest = sha256(b"%d:%b" % (len(query), query))  # Most processors do this twice as fast as BLAKE2b.
     digest.update(body)
-    return digest.digest()
+    return digest.digest()[:DIGEST_SIZE]
 
 
 def result_of(digest: bytes, start: Message, body: bytes) -> Result:

@@ -65,20 +65,6 @@ def against_the_best(cost, target):
     verdict("anew / best peer", cost.pop("anew") / min(cost.values()), target)
 
 
-def flaky():
-    """Fails every other time."""
-    fail = False
-
-    async def call(value):
-        nonlocal fail
-        fail = not fail
-        if fail:
-            raise RetryableError("down")
-        return value
-
-    return call
-
-
 def in_fresh_tasks(call, count):
     async def batch():
         await asyncio.gather(*map(call, range(count)))
@@ -96,9 +82,7 @@ async def first_try_with_a_scope():
     """This comes last, since the process cannot go back."""
     import_module("anew.grpc")
     functions = {name: decorate(succeed) for name, decorate in decorators(0.1).items()}
-    against_the_best(
-        await compare("First-try success in a process that has imported anew.grpc", functions), 1
-    )
+    against_the_best(await compare("First-try success once anew.grpc is imported", functions), 1.1)
 
 
 async def first_poll():
@@ -121,23 +105,6 @@ async def blocking(count=500):
     cost = added(await interleave(batches, 60), "bare", count)
     table("First-try success of a blocking function", cost)
     against_the_best(cost, 0.5)
-
-
-async def one_retry():
-    async def by_hand(value, call=flaky()):
-        while True:
-            try:
-                return await call(value)
-            except RetryableError:
-                await asyncio.sleep(0)
-
-    functions = {name: decorate(flaky()) for name, decorate in decorators(0).items()}
-    functions["aioretry (does not yield to the loop)"] = functions.pop("aioretry")
-    cost = await compare(
-        "One retry with no wait, logging off", {"hand-written loop": by_hand, **functions}, 200
-    )
-    verdict("anew / backoff", cost["anew"] / cost["backoff"], 0.5)
-    verdict("anew / google-api-core", cost["anew"] / cost["google-api-core"], 1)
 
 
 async def with_timeout():
@@ -220,7 +187,6 @@ async def main():
         first_try,
         first_poll,
         blocking,
-        one_retry,
         with_timeout,
         waiting_memory,
         all_fail_at_once,

@@ -151,3 +151,12 @@ async def test_instant_is_a_plain_fixture_for_policies_and_channels(no_waits, se
 def test_a_bad_fault_script_is_refused(scripts):
     with pytest.raises((TypeError, ValueError), match=r"Get|UNAVA"):
         inject_faults(scripts)
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_of_the_manual_leads_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else []
+        anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+        assert target.exists() and (not anchor or anchor in anchors), f"{name}#{anchor}"

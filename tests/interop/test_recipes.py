@@ -3,13 +3,13 @@
 import asyncio
 import json
 
-import httpx
 import pytest
 
 from anew.testing import instant
 from tests.support.clients import origin as origin
 from tests.support.flaky import Flaky
 from tests.support.manual import definitions
+from tests.support.once import Engines, execute
 from tests.support.origin import Step, file
 from tests.support.peers import no_settings_from_outside as no_settings_from_outside
 from tests.support.peers import peer
@@ -31,9 +31,6 @@ async def test_the_http_recipes_ride_through_resets(recipes, web):
             assert await recipes["get"](session, web.play((503, {"Retry-After": "1"}), 502)) == b"{}"
         recipes["pay"](blocking, web.play("reset", 502), {"amount": 5}, "order-7")
         assert web.methods == ["POST"] * 3
-        async with httpx.AsyncClient(trust_env=False) as client:
-            steps = (200, {}, b'{"done": false}'), "reset", (200, {}, b'{"done": true}')
-            assert await recipes["finished"](client, web.play(*steps)) and web.methods == ["GET"] * 3
 
 
 async def test_the_download_and_the_batch_are_whole(recipes, origin, tmp_path):
@@ -67,23 +64,13 @@ async def test_the_waits_depend_on_the_error(recipes):
     assert flaky.waits == [0.1, 30, 0.2, 0.4]
 
 
-async def test_the_transaction_recipes_ride_out_a_restart(recipes, postgres):
-    sql = peer("sqlalchemy")
-    engine = peer("sqlalchemy.ext.asyncio").create_async_engine(postgres.url.replace(":", "+asyncpg:", 1))
-    await recipes["execute"](engine, sql.text("CREATE TABLE accounts AS SELECT 1 AS id, 60 AS balance"))
-    async with peer("asyncpg").create_pool(postgres.url, min_size=1) as pool:
-        postgres.restart()  # The event loop is blocked meanwhile, so both pools are stale.
-        debit = sql.text("UPDATE accounts SET balance = balance - 5")
-        await asyncio.gather(recipes["withdraw"](pool, 1, 10), recipes["execute"](engine, debit))
-        assert await pool.fetchval("SELECT balance FROM accounts") == 45
-        await pool.execute("DROP TABLE accounts")
-    await engine.dispose()
-
-
-async def test_the_transaction_recipe_loses_no_update_and_never_overdraws(recipes, postgres):
-    async with peer("asyncpg").create_pool(postgres.url, min_size=8, max_size=8) as pool:
-        await pool.execute("CREATE TABLE accounts AS SELECT 1 AS id, 60 AS balance")
-        calls = [recipes["withdraw"](pool, 1, 10) for _ in range(8)]
+async def test_the_session_recipe_rides_out_a_restart_and_never_overdraws(recipes, postgres):
+    async with Engines() as engines:
+        engine = engines.make(postgres.url.replace(":", "+asyncpg:", 1))
+        await execute(engine, "CREATE TABLE accounts AS SELECT 1 AS id, 60 AS balance")
+        postgres.restart()  # The event loop is blocked meanwhile, so the pool is stale.
+        sessions = peer("sqlalchemy.ext.asyncio").async_sessionmaker(engine)
+        calls = [recipes["withdraw"](sessions, 1, 10) for _ in range(8)]
         results = await asyncio.gather(*calls, return_exceptions=True)
-        assert await pool.fetchval("SELECT balance FROM accounts") == 0
+        assert await execute(engine, "SELECT balance FROM accounts") == [(0,)]
     assert [type(result) for result in results if result] == [ValueError] * 2

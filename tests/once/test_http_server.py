@@ -106,6 +106,7 @@ async def test_duplicates_on_two_replicas_wait_for_the_one_response(host, make_s
         assert told(await client.post("/pay", headers=KEY, content=b"other")) == (422, "refused")
     for till in tills:
         assert await till.once.state(method="post /pay", caller="ann", key="a") == "running"
+    for till in tills:
         till.gate.set()
     assert {response.content for response in await posts} == {b"receipt 1"}
     assert sum(till.charges for till in tills) == 1

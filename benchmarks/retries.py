@@ -19,7 +19,8 @@ from anew import RetryableError, is_transient, retrying
 from benchmarks.overhead import compare
 from benchmarks.timing import header, table, verdict
 
-REQUEST = httpx.Client().build_request("GET", "https://shop.test/items/7?page=2")
+URL = "https://shop.test/items/7?page=2"
+REQUEST = httpx.Client().build_request("GET", URL)
 HEADERS = {
     "date": "Mon, 04 Jan 2027 12:00:00 GMT",
     "server": "nginx",
@@ -48,17 +49,25 @@ ERRORS = {
 
 
 def flaky(make_error):
-    """Fails every other time."""
-    fail = False
+    """Fails every other time. A class makes the error, so that its parts are not among the call's inputs."""
+    fail, error = False, type("Error", (), {"__new__": lambda _: make_error()})
 
-    async def call(value):
+    async def call(url):
         nonlocal fail
         fail = not fail
         if fail:
-            raise make_error()
-        return value
+            raise error()
+        return url
 
     return call
+
+
+def with_a_url(call, count):
+    async def batch():
+        for _ in range(count):
+            await call(URL)
+
+    return batch
 
 
 async def one_retry(name, logged):
@@ -77,7 +86,9 @@ async def one_retry(name, logged):
         "google-api-core": AsyncRetry(if_exception_type(kind), initial=0, maximum=0)(flaky(make_error)),
         "hand-written loop": by_hand,
     }
-    cost = await compare(f"One retry of {name} with no wait, logging {logged}", functions, 200, 40)
+    cost = await compare(
+        f"One retry of {name} with no wait, logging {logged}", functions, 200, 40, with_a_url
+    )
     verdict("anew / backoff", cost["anew"] / cost["backoff"], target)
 
 

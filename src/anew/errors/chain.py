@@ -1,21 +1,22 @@
 """The errors behind an error."""
 
-from collections.abc import Iterator
 from typing import NoReturn
 
 
-def related(error: BaseException, *, causes: bool = True, contexts: bool = True) -> Iterator[BaseException]:
+def related(error: BaseException, *, causes: bool = True, contexts: bool = True) -> list[BaseException]:
     """`error`, its causes and contexts, and the members of any groups among them."""
+    if error.__cause__ is None and error.__context__ is None and not isinstance(error, BaseExceptionGroup):
+        return [error]
     pending: list[BaseException | None] = [error]
-    seen = set()
+    found: dict[int, BaseException] = {}
     while pending:
         other = pending.pop()
-        if other is not None and id(other) not in seen:
-            seen.add(id(other))
-            yield other
+        if other is not None and id(other) not in found:
+            found[id(other)] = other
             pending += other.__cause__ if causes else None, other.__context__ if contexts else None
             if isinstance(other, BaseExceptionGroup):
                 pending += other.exceptions
+    return list(found.values())
 
 
 def raise_again(error: BaseException) -> NoReturn:

@@ -8,7 +8,7 @@ from typing import Any
 from anew.errors.readers.http_requests import doubt_about, has_key, requests_of, requests_on
 from anew.errors.readers.sockets import read_broken_connection, read_os_error
 from anew.errors.readers.table import Reader, find
-from anew.errors.readers.trail import HTTP, Trail, beneath, entries_of
+from anew.errors.readers.trail import HTTP, Trail, beneath
 from anew.errors.reading import NOTHING, THROTTLED, TIMED_OUT, TRANSIENT, Doubt, Reading
 from anew.errors.retry_after import delay_in
 
@@ -19,7 +19,7 @@ _TIMEOUTS, _THROTTLES = (408, 504, 522, 524), (429, 529)
 
 _VETOES = ("x-should-retry", "stripe-should-retry")
 GAVE_UP_HEADER = "anew-gave-up"  # The veto beside it is a wrapped client's, and meant for an SDK alone.
-_FIELDS = ("retry-after", "retry-after-ms", "idempotent-replayed", GAVE_UP_HEADER, *_VETOES)
+_FIELDS = {"retry-after", "retry-after-ms", "idempotent-replayed", GAVE_UP_HEADER, *_VETOES}
 _RAW_FIELDS = {name.encode(): name for name in _FIELDS}
 
 # The `type` or `code` of the error event with which an LLM API ends a stream that it has no room for.
@@ -57,23 +57,23 @@ def read_status(status: int, headers: Any, requests: Sequence[Any]) -> Reading:
 
 
 def _fields(headers: Any) -> dict[str, str]:
-    """The headers that matter here, in one pass: httpx takes a microsecond to find that one is absent."""
+    """The headers that matter here, in one pass: a client takes a microsecond to find that one is absent."""
     found: dict[str, str] = {}
     if headers is None:
         return found
     if (rows := getattr(headers, "_list", None)) is not None:  # httpx's: name, name in lower case, value.
         for _, raw, value in rows:
-            if name := _RAW_FIELDS.get(raw):
-                text = value.decode("latin-1").strip()
+            if raw in _RAW_FIELDS:
+                name, text = _RAW_FIELDS[raw], value.decode("latin-1").strip()
                 found[name] = f"{found[name]}, {text}" if name in found else text
         return found
-    return {name: str(value).strip() for name in _FIELDS if (value := headers.get(name)) is not None}
+    return {name.lower(): str(headers[name]).strip() for name in headers if name.lower() in _FIELDS}
 
 
 def unanswered(reading: Reading, trail: Trail, request: Any = None, *, sent: bool = True) -> Reading:
     """Add to the reading of a connection's failure what that means for the request on it."""
     requests = requests_on(trail)
-    if request is not None:
+    if request is not None and not (requests and requests[-1] is request):
         requests.append(request)
     if not requests and HTTP.isdisjoint(trail.frames):  # A user's test has made the error by hand.
         return reading
@@ -88,9 +88,10 @@ def unanswered(reading: Reading, trail: Trail, request: Any = None, *, sent: boo
 
 def _answered(error: Any, status: int, headers: Any, requests: list[Any]) -> Reading:
     """A client that raises in the midst of redirects, or that keeps no history, has them in its frames."""
-    if any(entry.tb_frame.f_code.co_name in ("send", "open", "_request") for entry in entries_of(error)):
-        requests = requests_on(Trail(error)) + requests
-    return read_status(status, headers, requests)
+    entry = error.__traceback__
+    while entry is not None and entry.tb_frame.f_code.co_name not in ("send", "open", "_request"):
+        entry = entry.tb_next
+    return read_status(status, headers, requests if entry is None else requests_on(Trail(error)) + requests)
 
 
 def _read_response(error: Any) -> Reading:

@@ -69,10 +69,13 @@ _IN_FRAME: Mapping[object, Callable[[Mapping[str, Any]], list[Any]]] = {
 
 def requests_on(trail: Trail) -> list[Any]:
     """The requests that an error interrupted, from the first to the latest."""
-    frames, found = trail.within(HTTP), []
+    frames = trail.within(HTTP)
+    found: list[Any] = []
     for frame in frames:
         if in_frame := _IN_FRAME.get(frame.f_globals.get("__name__")):
-            found += in_frame(frame.f_locals)
+            for request in in_frame(frame.f_locals):
+                if not found or request is not found[-1]:  # Several frames hand the same one down.
+                    found.append(request)
     return found or (
         _behind_a_body([frame.f_locals.get("self") for frame in frames], trail) if frames else []
     )

@@ -19,6 +19,9 @@ _CONNECTS = frozenset(
     {"connect", "_connect", "connect_tcp", "create_connection", "open_connection"}
     | {"_acquire", "create_pool", "getconn", "raw_connection", "wait_for_connection"}  # From a pool.
 )
+_MOST_MODULES = 4096
+
+_packages: dict[object, str] = {}
 
 
 class Trail:
@@ -27,14 +30,19 @@ class Trail:
     __slots__ = ("frames", "was_cut")
 
     def __init__(self, error: BaseException) -> None:
-        self.frames: dict[str, list[FrameType]] = {}  # Each list goes from the outermost frame inwards.
+        frames: dict[str, list[FrameType]] = {}  # Each list goes from the outermost frame inwards.
+        self.frames = frames
         self.was_cut = False  # Whether a cancellation lies beneath.
         for other in beneath(error) if error.__cause__ or error.__context__ else (error,):
             self.was_cut = self.was_cut or not isinstance(other, Exception)
             entry = other.__traceback__
             while entry is not None:
                 frame = entry.tb_frame
-                self.frames.setdefault(package_of(frame), []).append(frame)
+                package = _packages.get(frame.f_globals.get("__name__")) or package_of(frame)
+                if package in frames:
+                    frames[package].append(frame)
+                else:
+                    frames[package] = [frame]
                 entry = entry.tb_next
 
     def within(self, packages: frozenset[str]) -> list[FrameType]:
@@ -44,11 +52,14 @@ class Trail:
         return self.within(frozenset(self.frames) - _LIBRARIES)
 
     def was_connecting(self) -> bool:
-        return any(frame.f_code.co_name in _CONNECTS for frame in self.within(_LIBRARIES))
+        return not _CONNECTS.isdisjoint([frame.f_code.co_name for frame in self.within(_LIBRARIES)])
 
 
 def package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    if len(_packages) >= _MOST_MODULES:
+        _packages.clear()
+    module = frame.f_globals.get("__name__")
+    return _packages.setdefault(module, str(module).partition(".")[0])
 
 
 def beneath(error: BaseException) -> Iterator[BaseException]:

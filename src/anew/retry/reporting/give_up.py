@@ -1,6 +1,6 @@
 """What a layer leaves on the error that it gave up on: a note for people, and a record for outer layers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -95,8 +95,10 @@ def leave_record(error: BaseException, ran_out: bool, exhausted: tuple[Identity,
 
 def record_on(error: BaseException) -> GiveUp | None:
     """Its own, or that of the response from which it was raised."""
-    state = vars(error)
-    return state.get(_ATTRIBUTE) or getattr(state.get("response"), "__dict__", {}).get(_ATTRIBUTE) or None
+    state = error.__dict__
+    if _ATTRIBUTE not in state and "response" in state:
+        state = getattr(state["response"], "__dict__", state)
+    return state.get(_ATTRIBUTE) or None
 
 
 def pass_record(error: BaseException, response: object) -> GiveUp | None:
@@ -106,13 +108,14 @@ def pass_record(error: BaseException, response: object) -> GiveUp | None:
     return record
 
 
-def records_behind(error: BaseException, since: float) -> Iterator[GiveUp]:
+def records_behind(error: BaseException, since: float) -> list[GiveUp]:
     """The records on `error` and the errors behind it. One from before `since` is another call's."""
-    return (record for other in related(error) if (record := record_on(other)) and record.at >= since)
+    return [record for other in related(error) if (record := record_on(other)) and record.at >= since]
 
 
 def exhausted_behind(error: BaseException, since: float) -> list[Identity]:
-    return [call for record in records_behind(error, since) for call in record.exhausted]
+    records = records_behind(error, since)
+    return [call for record in records for call in record.exhausted] if records else []
 
 
 def set_note(error: BaseException, text: str) -> None:

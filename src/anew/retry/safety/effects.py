@@ -113,9 +113,10 @@ def attach(error: BaseException) -> None:
 
 def is_attached(error: BaseException, since: float) -> bool:
     """Whether `error`, or an error behind it that is no older than `since`, comes of such an RPC."""
-    return _ATTRIBUTE in vars(error) or any(
-        _ATTRIBUTE in vars(other) and vars(other)[_ATTRIBUTE] >= since for other in related(error)
-    )
+    for other in related(error):
+        if _ATTRIBUTE in other.__dict__ and (other is error or other.__dict__[_ATTRIBUTE] >= since):
+            return True
+    return False
 
 
 def _count(scopes: list[Scope], method: str, change: int) -> None:

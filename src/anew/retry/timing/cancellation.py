@@ -49,7 +49,7 @@ async def _restore(error: BaseException) -> None:
         if not pending.args:  # Since Python 3.13 a failed TaskGroup repeats it, without the scope's message.
             await asyncio.sleep(0)
         raise
-    behind = list(related(error))
+    behind = related(error)
     for other in behind:
         if isinstance(other, CancelledError):
             raise CancelledError(*other.args) from error

@@ -61,7 +61,7 @@ class Cluster:
         self.stack, self.protocol, self.store, url = stack, protocol, store, ""
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (starts := folder / "starts").touch()
-        self.starts = lambda: starts.read_text().split()
+        self._starts = starts
         if store == SQLITE:
             url = f"sqlite+aiosqlite:///{folder}/once.db"
         elif store != MEMORY:
@@ -83,6 +83,16 @@ class Cluster:
         for client in self.clients:
             await client(next(orders), 0, False)
         self.results = []
+
+    def starts(self):
+        return self._starts.read_text().split()
+
+    async def forget(self):
+        """Drop what has been judged."""
+        self.results = []
+        self._starts.write_text("")
+        if self.store == TRANSACTION:
+            await execute(self.engine, "DELETE FROM effects")
 
     async def call(self, turn, seconds, order=None):
         name = order or next(orders)

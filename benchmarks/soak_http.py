@@ -1,0 +1,70 @@
+"""Once-only HTTP on SQL, under cut connections and cancellations: python -m benchmarks.soak_http [minutes]
+
+Half of the time goes to PostgreSQL as a plain store, and half to transactions. The client and the first of
+two servers are watched, and neither may grow.
+"""
+
+import asyncio
+import gc
+import logging
+import random
+import sys
+import time
+from contextlib import AsyncExitStack
+
+import psutil
+
+from benchmarks.once import ALL, POSTGRES, TRANSACTION, Cluster
+from benchmarks.timing import header
+
+
+async def work(cluster, turn, until):
+    chance = random.Random(until + turn)
+    while time.monotonic() < until:
+        call = asyncio.create_task(cluster.call(turn, chance.choice([0, 0, 0.01, 0.05])))
+        await asyncio.wait([call], timeout=chance.random() * 0.02 if chance.random() < 0.1 else 60)
+        was_cancelled = call.cancel()
+        await asyncio.wait([call])
+        assert call.cancelled() == was_cancelled, "a cancellation was swallowed or made up"
+
+
+async def cut(cluster):
+    for turn in range(10**9):
+        await asyncio.sleep(0.2)
+        (cluster.front if turn % 25 else cluster.to_store).cut()
+
+
+async def phase(store, seconds):
+    async with AsyncExitStack() as stack:
+        await (cluster := Cluster()).build(stack, "HTTP", store)
+        processes, samples, is_good = (
+            (psutil.Process(), psutil.Process(cluster.replicas[0].process.pid)),
+            [],
+            True,
+        )
+        print(f"\n{store}: calls, succeeded, refused, unknown, ran twice, misled; then client's and server's")
+        for period in range(6):
+            cutting, until = asyncio.create_task(cut(cluster)), time.monotonic() + seconds / 6
+            await asyncio.gather(*(work(cluster, turn, until) for turn in range(12)))
+            cutting.cancel()
+            cluster.front.cut()
+            await asyncio.sleep(0.5)
+            is_good &= await cluster.judge(f"period {period + 1}", ALL)
+            await cluster.forget()
+            gc.collect()
+            samples.append(
+                [number for each in processes for number in (each.num_fds(), each.memory_info().rss / 1e6)]
+            )
+            print("    {} descriptors, {:.1f} MB; {} descriptors, {:.1f} MB".format(*samples[-1]))
+    growth = [last - second for second, last in zip(samples[1], samples[-1], strict=True)]
+    return is_good and all(by <= slack for by, slack in zip(growth, (30, 3, 15, 3), strict=True))
+
+
+async def main(minutes="4"):
+    header()
+    logging.disable(logging.WARNING)
+    return not all([await phase(store, float(minutes) * 30) for store in (POSTGRES, TRANSACTION)])
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main(*sys.argv[1:])))

@@ -8,9 +8,10 @@ import grpc
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from anew.grpc import MemoryStore, Once, OutcomeUnknownError, server_interceptor
+from anew.grpc import MemoryStore, Once, OutcomeUnknownError, SqlStore, server_interceptor
 from anew.once import keeper
-from tests.support.once import INVALID, METHODS, TRY_LATER, UNKNOWN, failure, key, refused
+from tests.support.once import INVALID, METHODS, TRY_LATER, UNKNOWN, failure, key, redis_store, refused
+from tests.support.proxy import Proxy
 from tests.support.service import Note, eventually
 
 GET = "/test.Notes/Get"
@@ -228,3 +229,29 @@ async def test_one_once_serves_the_event_loops_of_two_threads(make_store):
     replies = await asyncio.gather(*(asyncio.to_thread(asyncio.run, serve()) for _ in range(2)))
     await once.drain()
     assert replies == [[b"%d" % number for number in range(20)]] * 2 and len(runs) == 20
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("kind", ["redis", "postgres"])
+async def test_an_owner_that_goes_silent_is_never_replaced(request, engines, own_shop, kind):
+    def store_at(port):
+        url = server.url.replace(str(server.port), str(port))
+        if kind == "redis":
+            return redis_store(url, "silent:", heartbeat=0.15)
+        return SqlStore(engines.make(url.replace(":", "+asyncpg:", 1)), table="silent", heartbeat=0.15)
+
+    server = request.getfixturevalue(f"shared_{kind}")
+    async with Proxy(server.port) as proxy:
+        owner, other = [await own_shop.bare(store=store_at(each.port)) for each in (proxy, server)]
+        own_shop.gate.clear()
+        running = owner.Get(Note(), metadata=key("a"))
+        await eventually(lambda: own_shop.charges)
+        # Longer than four heartbeats: a live owner is waited for.
+        assert (await other.Get(Note(), metadata=key("a"), timeout=0.8).code()).name == "DEADLINE_EXCEEDED"
+        proxy.held = []
+        assert await refused(other.Get(Note(), metadata=key("a"))) == UNKNOWN
+        assert await own_shop.onces[1].state(method=GET, caller=None, key="a") == "unknown"
+        proxy.held = None
+        proxy.cut()
+        await own_shop.drain()
+        assert await running == await other.Get(Note(), metadata=key("a")) == Note(number=1)

@@ -131,22 +131,6 @@ async def test_handlers_that_fill_the_pool_do_not_hold_up_the_store(
     assert await stub.Get(Note(), metadata=key("a"), timeout=10) == Note(number=1)
 
 
-async def test_an_owner_that_goes_silent_is_never_replaced(shared_postgres, engines, own_shop, table):
-    async with Proxy(shared_postgres.port) as proxy:
-        owner = await own_shop.bare(store=SqlStore(engines.make(through(proxy)), table=table, heartbeat=0.15))
-        other = await own_shop.bare(store=SqlStore(engines.make(through(shared_postgres)), table=table))
-        own_shop.gate.clear()
-        running = owner.Get(Note(), metadata=key("a"))
-        await eventually(lambda: own_shop.charges)
-        assert (await other.Get(Note(), metadata=key("a"), timeout=0.8).code()).name == "DEADLINE_EXCEEDED"
-        proxy.held = []
-        assert await refused(other.Get(Note(), metadata=key("a"))) == UNKNOWN
-        proxy.held = None
-        proxy.cut()
-        await own_shop.drain()
-        assert await running == await other.Get(Note(), metadata=key("a")) == Note(number=1)
-
-
 async def test_a_claim_whose_reply_is_lost_is_still_won(shared_postgres, engines, own_shop, table):
     async with Proxy(shared_postgres.port) as proxy:
         stub = await own_shop.bare(store=SqlStore(engines.make(through(proxy)), table=table, heartbeat=60))

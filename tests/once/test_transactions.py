@@ -215,13 +215,14 @@ async def test_a_connection_that_goes_silent_holds_nobody_for_good(bank, shared_
         await bank.shop.drain()
 
 
-async def test_a_replay_does_not_wait_for_handlers_that_hold_all_connections(bank):
-    stub = (await bank.replica(pool_size=1, max_overflow=0)).stub("bare")
+async def test_a_first_contact_and_a_replay_do_not_wait_for_handlers_that_hold_all_connections(bank):
+    server = await bank.replica(pool_size=1, max_overflow=0)
+    stub = server.stub("bare")
     await stub.Get(Note(), metadata=key("a"))
     bank.shop.gate.clear()
     stub.Get(Note(), metadata=key("b"))
     await eventually(lambda: bank.shop.charges == 2)
-    assert await stub.Get(Note(), metadata=key("a"), timeout=4) == Note(number=1)
+    assert await server.stub(once=METHODS).Get(Note(), metadata=key("a"), timeout=4) == Note(number=1)
 
 
 async def test_an_engine_without_transactions_is_refused(bank):

@@ -16,7 +16,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
 from anew.once.record import DIGEST_SIZE, Claim, decode, encode
 from anew.once.sql_batches import code_of, explain
 from anew.once.sql_table import Row, Table
-from anew.once.store import ABSENT, FOUND, WON, Lookup, RolledBackError, StoreError
+from anew.once.store import ABSENT, FOUND, NO_KEY, WON, Lookup, RolledBackError, StoreError
 from anew.retry.reporting.logs import log_limit
 
 _GRACE = 5.0  # From a handler's timeout until the server ends a transaction that is idle.
@@ -92,7 +92,7 @@ class Transactions:
 
     async def read(self, name: str) -> Lookup:
         store, state, _ = lookup = await self._read(name)
-        if state != ABSENT or not self._table.is_postgres:
+        if state != ABSENT or name == NO_KEY or not self._table.is_postgres:
             return lookup
         async with self._engine.connect() as db:
             if await self._table.is_locked(db, name):
@@ -102,9 +102,7 @@ class Transactions:
     async def _begin(self, name: str, claim: bytes, expected: str | None, seconds: float) -> Lookup | None:
         table, record, token = self._table, decode(claim), os.urandom(8).hex()
         assert isinstance(record, Claim)
-        hold = (
-            max(0.0, record.until - time.time()) + _GRACE
-        )  # The handler's time starts after the waits here.
+        hold = max(0.0, record.until - time.time()) + _GRACE
         async with AsyncExitStack() as ending:
             if not table.is_postgres:  # Its own wait for the lock is a sleep that serves nobody in order.
                 await ending.enter_async_context(
@@ -134,9 +132,8 @@ class Transactions:
             async with asyncio.timeout(_PATIENCE):
                 await transaction.db.commit()
         except BaseException as error:
-            await (
-                transaction.db.invalidate()
-            )  # SQLite keeps the transaction, for the pool's next user to commit.
+            # SQLite would keep the transaction open, for the pool's next user to commit.
+            await transaction.db.invalidate()
             if isinstance(error, DBAPIError) and (code := code_of(error)) and not code.startswith(_UNSURE):
                 raise RolledBackError from error
             raise
@@ -147,9 +144,8 @@ class Transactions:
             trial = Row(f"trial:{os.urandom(8).hex()}", b"", "", None, 60.0)
             if await self._table.write(db, identity := self._table.identity, [trial]):
                 await db.rollback()
-                self._can_roll_back = trial.name not in (
-                    await self._table.find(db, identity, [trial.name]) or ()
-                )
+                found = await self._table.find(db, identity, [trial.name])
+                self._can_roll_back = trial.name not in (found or ())
                 await db.rollback()
         if self._can_roll_back is False:
             raise _refusal(_AUTOCOMMIT)

@@ -12,6 +12,8 @@ State = Literal["won", "found", "abandoned", "absent"]
 # The store's id, which changes whenever records may have been lost; the key's state; and its record.
 Lookup = tuple[str, State, bytes]
 
+NO_KEY = "0" * 32  # The name that is read only to learn the store's id.
+
 DOWN = "the store of once-only records cannot be reached"
 FULL = "the store of once-only records is full"
 

@@ -5,11 +5,12 @@ import asyncio
 import grpc
 import pytest
 
-from anew import retrying
-from anew.grpc import OutcomeUnknownError
+from anew import Budget, retrying
+from anew.grpc import OutcomeUnknownError, wrap_channel
+from anew.retry.gates.gate import Admission
 from anew.testing import Fault
 from tests.support.once import METHODS, failure, key
-from tests.support.service import QUICK, Note, eventually, numbered
+from tests.support.service import QUICK, Note, Stub, eventually, free_address, numbered
 
 vias = pytest.mark.parametrize("via", ["wrapper", "interceptors", "wrapper over interceptors"])
 
@@ -94,3 +95,19 @@ async def test_it_takes_no_step_of_a_script_of_faults(own_shop, name, step):
         number=1
     )
     assert [event.kind for event in events] == ["retry", "recovered"] and server.calls == 2
+
+
+async def test_a_wait_for_the_connection_is_not_taken_for_the_length_of_an_attempt(monkeypatch):
+    """A call that a gate makes sit out a turn does so for as long as its attempt took."""
+
+    async def sit_out(self, run, retry):
+        took.append(retry.took)
+        return Admission.NO
+
+    took = []
+    monkeypatch.setattr(Budget, "admit", lambda *_: Admission.LATER)
+    monkeypatch.setattr(Budget, "wait", sit_out)
+    plain = grpc.aio.insecure_channel(free_address())
+    async with wrap_channel(plain, retrying(wait=0.001), once=METHODS, reconnect_timeout=0.5) as channel:
+        await failure(Stub(channel).Get(Note()))
+    assert len(took) == 1 and took[0] < 0.5

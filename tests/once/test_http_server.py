@@ -450,6 +450,18 @@ async def test_an_apps_own_page_for_exceptions_does_not_make_them_outcomes(host)
     assert [told(await post()) for _ in range(2)] == [(503, "refused"), (500, "unknown")]
 
 
+async def test_the_log_names_a_route_that_fails_or_that_should_claim(host, caplog):
+    till = Till()
+    till.steps.append(KeyError("secret"))
+    client = await host(till.app("fastapi"))
+    await client.post("/pay?secret", headers=KEY | {"Connection": "close"})
+    await client.post("/free", headers=KEY)
+    await client.post("/free", headers=KEY | {"anew-once-store": "mine"})
+    failed, unclaimed = [record.message for record in caplog.records if record.name == "anew"]
+    assert failed == "POST /pay ended with KeyError, so its outcome is unknown"
+    assert unclaimed.startswith("POST /free: ") and "did not call claim()" in unclaimed
+
+
 async def test_mistakes_are_refused_by_name():
     once = Once(store=MemoryStore())
     for act, message in [
@@ -457,7 +469,8 @@ async def test_mistakes_are_refused_by_name():
         (lambda: OnceMiddleware(None, once=MemoryStore()), r"Once\("),
         (lambda: once.claim(caller="ann"), "OnceMiddleware"),
         (lambda: once.claim(caller=""), "caller is empty"),
-        (lambda: once.state(method="/pay", caller=None, key="a"), "POST /payments"),
+        (lambda: once.state(method="/pay", caller=None, key="a"), "POST /orders/7"),
+        (lambda: once.state(method="POST /orders/{id}", caller=None, key="a"), "pattern"),
         (lambda: once.state(method="POST /pay", caller=object(), key="a"), "caller must be"),
     ]:
         with pytest.raises((TypeError, ValueError, RuntimeError), match=message):

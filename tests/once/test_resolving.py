@@ -114,7 +114,10 @@ async def test_any_error_of_a_store_is_a_refusal_that_does_not_quote_it(own_shop
     for _ in range(3):
         call = stub.Get(Note(), metadata=key("a"))
         assert await refused(call) == TRY_LATER and "secret" not in await call.details()
-    assert caplog.messages == ["the store of once-only records cannot be reached (OSError)"]
+    store.is_down = False
+    await stub.Get(Note(), metadata=key("a"))
+    down, back = caplog.messages
+    assert down.endswith("cannot be reached (OSError)") and "accepted again" in back
 
 
 async def test_a_key_can_be_required(own_shop):

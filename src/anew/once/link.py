@@ -13,7 +13,7 @@ from math import inf
 from typing import Final, NamedTuple
 
 from anew import checks
-from anew.once.store import DOWN, FOUND, WON, Lookup, StoreError
+from anew.once.store import BACK, DOWN, FOUND, WON, Lookup, StoreError
 from anew.retry.reporting.logs import label, logger
 from anew.retry.scope import Deadline
 from anew.retry.timing import clock
@@ -157,7 +157,9 @@ class Link:
                 await self._backend.close()  # It may have been cut in the midst of a batch.
                 await self._send_batch()
             if self._queue:
-                logger.error("%s, and its last writes are lost: those keys are unknown", self._failure)
+                logger.error(
+                    "%s, so the keys of its last %d calls are unknown", self._failure, len(self._queue)
+                )
             await self._backend.close()
             raise
         finally:
@@ -203,20 +205,27 @@ class Link:
         self._report(backend.trouble)
         for reply in replies:
             if (answer := self._queue.popleft()[1]) is not None and not answer.done():
-                answer.set_exception(reply) if isinstance(reply, StoreError) else answer.set_result(reply)
+                if isinstance(reply, StoreError):
+                    answer.set_exception(reply)
+                else:
+                    answer.set_result(reply)
 
     def _drop_questions(self, reason: str) -> None:
         asked, self._queue = self._queue, deque()
         for command, answer in asked:
             if stays := command.action in (SETTLE, FREE):
                 self._queue.append((command, None))
-            if answer is not None and not answer.done():
-                answer.set_result(None) if stays else answer.set_exception(StoreError(reason))
+            if answer is None or answer.done():
+                continue
+            if stays:
+                answer.set_result(None)
+            else:
+                answer.set_exception(StoreError(reason))
 
     def _report(self, trouble: str | None, cause: str = "") -> None:
         if trouble != self._reported:
             self._reported = trouble
-            logger.warning("%s%s", trouble or "once-only calls are accepted again", cause)
+            logger.warning("%s%s", trouble or BACK, cause)
 
 
 async def _stop(tasks: "list[asyncio.Task[None]]") -> None:

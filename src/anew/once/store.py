@@ -15,6 +15,7 @@ Lookup = tuple[str, State, bytes]
 NO_KEY = "0" * 32  # The name that is read only to learn the store's id.
 
 DOWN = "the store of once-only records cannot be reached"
+BACK = "once-only calls are accepted again"
 FULL = "the store of once-only records is full"
 
 

@@ -100,9 +100,12 @@ class Turn:
                 await store.settle(name, self.claim, self._record(result), self._life)
                 return Answer(result, self._store)
             except RolledBackError as error:
-                bug, result = error.__cause__, self.unknown("internal error")
-                if not read_own(bug).transient:
-                    logger.error("a once-only handler's transaction did not commit", exc_info=bug)
+                cause, result = error.__cause__ or error, self.unknown("internal error")
+                if read_own(cause).transient:
+                    logger.warning("a once-only handler's transaction did not commit: %s", label(cause))
+                    result = result if has_sent else _TRY_AGAIN
+                else:
+                    logger.error("a once-only handler's transaction did not commit", exc_info=cause)
             except Exception as error:
                 logger.warning("a once-only handler's COMMIT was not confirmed: %s", label(error))
                 if not has_sent:
@@ -113,7 +116,7 @@ class Turn:
             is_kept = await self._keep_alone(result)
             return Answer(result if is_kept else self.unknown(result.details), self._store, bug)
         if bug is not None and read_own(bug).transient:
-            result = refusal(Code.UNAVAILABLE, "temporarily unavailable").result
+            result = _TRY_AGAIN
         # An earlier attempt of this call may yet arrive, and must not succeed once the caller has its error.
         if result.code != Code.UNAVAILABLE and self.attempt.store is not None:
             result = result._replace(verdict=Verdict.DONE)
@@ -142,4 +145,5 @@ async def settle(store: Store, name: str, claim: bytes, record: bytes | None, se
 
 
 _TOO_LARGE = "the handler has run, and its response was too large to keep"
+_TRY_AGAIN = refusal(Code.UNAVAILABLE, "temporarily unavailable").result
 _UNCONFIRMED = in_doubt("the database did not confirm the commit; send the call again with its key")

@@ -43,7 +43,10 @@ class OutcomeUnknownError(Exception):
 
 
 def _unknown(package: str, key: str, request: Any, response: Any) -> Exception:
-    error = _class_in(package)(f"the request with the key {key!r} may or may not have run", request=request)
+    last = "" if response is None else f"; its last attempt got {response.status_code}"
+    error = _class_in(package)(
+        f"the request with the key {key!r} may or may not have run{last}", request=request
+    )
     error.key, error.response = key, response
     return error  # type: ignore[no-any-return]
 

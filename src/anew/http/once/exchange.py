@@ -15,7 +15,7 @@ from anew.once.keeper import Keeper, attempt_of
 from anew.once.record import Code
 from anew.once.store import holder
 from anew.once.turn import Turn
-from anew.retry.reporting.logs import label, logger
+from anew.retry.reporting.logs import label, log_limit, logger
 from anew.retry.safety.effects import is_attached
 from anew.retry.scope import Scope
 from anew.retry.timing import clock
@@ -24,6 +24,7 @@ from anew.retry.timing.runtime import Task
 # With these, a response has parts that are not in its body's messages, and so could not be kept.
 _UNKEPT = frozenset({"http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"})
 _GRACE_TURNS, _GRACE_TURN = 20, 0.001  # For an app to raise what it has sent a response for.
+_UNCLAIMED = "a client has this route in once=, but it did not call claim(), so a retry runs it again"
 _UNSET = object()
 
 
@@ -166,6 +167,8 @@ class Exchange(Visit):
             return
         if kind == "http.response.start":
             self._start = message
+            if self._entered is None and message["status"] < 300 and wire.names_a_store(self._ours):
+                log_limit(wire.label_of(self._request), None, _UNCLAIMED)
         if self._timer is None or kind not in ("http.response.start", "http.response.body"):
             await self._outer_send(message)
         elif turn is None:  # The rest of a response that is too large to keep.
@@ -226,9 +229,11 @@ class Exchange(Visit):
             await self._deliver(wire.problem(answer, delay=error.retry_after))
             return None
         how = f"ended with {label(error)}" if error else "ended without a whole response"
+        if isinstance(error, NotAppliedError):
+            how = "raised NotAppliedError after a call that must not be repeated"
         if self._is_late:
             how, error, raised = f"passed Once's timeout of {self.keeper.timeout:g} s", None, None
-        logger.warning("a once-only handler %s, so %s", how, self.keeper.consequence)
+        logger.warning("%s %s, so %s", wire.label_of(self._request), how, self.keeper.consequence)
         result = turn.unknown("the handler passed its timeout" if self._is_late else "internal error")
         await self._deliver(wire.problem(await turn.finish(result, error, has_sent=has_sent)))
         return raised

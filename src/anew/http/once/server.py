@@ -146,8 +146,10 @@ def _check(caller: object) -> None:
 
 
 def _route(method: str) -> str:
-    if not (isinstance(method, str) and (match := re.fullmatch(r"\s*([A-Za-z-]+)\s+(/[^?]*?)\s*", method))):
-        raise ValueError(f'method must be such as "POST /payments", with no host or query; got {method!r}')
+    if not (isinstance(method, str) and (match := re.fullmatch(r"\s*([A-Za-z-]+)\s+(/[^?{}]*?)\s*", method))):
+        raise ValueError(
+            f'method must be such as "POST /orders/7", with no host, query or pattern; got {method!r}'
+        )
     return f"{match[1].upper()} {unquote(match[2])}"
 
 

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import Any
 
 from anew.once.answers import Answer, refusal
-from anew.once.keys import KEY, STORE, TIME, VERDICT
+from anew.once.keys import KEY, NO_STORE, STORE, TIME, VERDICT
 from anew.once.record import DIGEST_SIZE, Code, Result, Verdict
 
 Message = MutableMapping[str, Any]
@@ -51,6 +51,16 @@ def route_of(request: Message) -> str:
     """Without the prefix that a proxy adds. Inside a mount, Starlette has moved that to `app_root_path`."""
     path, root = request["path"], request.get("app_root_path", request.get("root_path", "")).rstrip("/")
     return f"{request['method']} {path[len(root) :] if path.startswith(root + '/') else path}"
+
+
+def label_of(request: Message) -> str:
+    """For the log. A path may hold a secret, so it has only the pattern that a router has matched."""
+    method = request["method"] if request["method"].isalpha() else "HTTP"
+    return f"{method} {getattr(request.get('route'), 'path', None) or 'handler'}"
+
+
+def names_a_store(ours: Headers) -> bool:
+    return header(ours, STORE.encode()) not in (b"", NO_STORE.encode())
 
 
 def is_sure(start: Message, size: int) -> bool:

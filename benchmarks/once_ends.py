@@ -4,6 +4,7 @@ A handler's effect is a line in a file, or in a transaction a row, so it is coun
 """
 
 import asyncio
+import gc
 import itertools
 import json
 import logging
@@ -78,6 +79,11 @@ async def serve_http(port, store, charge):
     async def pay(request: Request):
         await once.claim(caller=None)
         return Response(await charge(await request.body()))
+
+    @app.get("/blocks")
+    async def blocks():
+        gc.collect()
+        return sys.getallocatedblocks()
 
     await uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_level="critical")).serve()
 

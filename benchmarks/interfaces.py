@@ -16,7 +16,8 @@ import anew
 from anew import Status, retrying
 from anew.errors.retryable import DETAILS_KEY
 from anew.errors.trailer import write_status
-from benchmarks.overhead import asking, compare, flaky, succeed
+from benchmarks.overhead import asking, compare, succeed
+from benchmarks.retries import flaky
 from benchmarks.timing import added, header, interleave, table
 
 

@@ -48,7 +48,7 @@ ERRORS = {
 }
 
 
-def flaky(make_error):
+def flaky(make_error=RetryableError):
     """Fails every other time. A class makes the error, so that its parts are not among the call's inputs."""
     fail, error = False, type("Error", (), {"__new__": lambda _: make_error()})
 

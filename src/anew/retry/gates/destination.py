@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Hashable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 _LONGEST_URL = 2048  # Only the start of an argument is looked at.
@@ -30,7 +31,8 @@ def origin_of(url: str) -> str | None:
     """The scheme, the host and the port, which hold no secret."""
     if not (match := _ORIGIN.match(url, 0, _LONGEST_URL)):
         return None
-    scheme, user, host, port, rest = (part.lower() for part in match.groups(""))
+    scheme, user, host, port, rest = match.groups("")
+    scheme, host = scheme.lower(), host.lower()
     # A password may have a stray `/`, `?`, `#` or `@`. No part of it must then pass for a host or a port.
     if "@" in rest and (user or (port and not (scheme in _DEFAULT_PORTS and re.match(r"/[^@]*\?", rest)))):
         return None
@@ -50,11 +52,20 @@ def address_of(request: Any) -> Address | None:
     if (origin := origin_of(url)) is None:
         return None
     try:
-        headers = request.headers.items()
-        secrets = [_PER_REQUEST.sub("", str(value)) for name, value in headers if _SECRET_HEADER.search(name)]
+        headers = getattr(request.headers, "raw", None) or request.headers.items()  # httpx's is much faster.
+        secrets = [_PER_REQUEST.sub("", _text(value)) for name, value in headers if _is_secret(name)]
         return Address(origin, hash((*secrets, *_SECRET_PARAMETER.findall(url))))
     except Exception:
         return Address(origin, 0)
+
+
+@lru_cache(maxsize=256)
+def _is_secret(name: str | bytes) -> bool:
+    return _SECRET_HEADER.search(_text(name)) is not None
+
+
+def _text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
 def origin_among(arguments: Iterable[object]) -> str | None:

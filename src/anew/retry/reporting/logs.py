@@ -20,6 +20,7 @@ from anew.retry.timing.runtime import current_task
 _FEW = 5
 _PERIOD = 5.0
 _MOST_OPERATIONS = 4096
+_RETRY, _HEDGE = EventKind.RETRY, Reason.HEDGE  # On Python 3.11, an enum's member is slow to read.
 
 # For each sort of event: its level, and what follows the operation's name.
 _SORTS = {
@@ -84,21 +85,25 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}({text})"
 
 
-def log(event: Event, *, polling: bool) -> None:
+def sort_of(kind: EventKind, reason: Reason | None, *, polling: bool) -> str:
     if polling:
-        sort = "polls"
-    elif event.kind is EventKind.RETRY:
-        sort = "hedges" if event.reason is Reason.HEDGE else "retries"
-    else:
-        sort = "give-ups" if event.kind is EventKind.GAVE_UP else "recoveries"
-    level, error, label = _SORTS[sort][0], event.error, event.error_label
-    if not logger.isEnabledFor(level):
-        return
-    shown = level > DEBUG and _is_among_first(event.operation, sort, label)
+        return "polls"
+    if kind is _RETRY:
+        return "hedges" if reason is _HEDGE else "retries"
+    return "give-ups" if kind is EventKind.GAVE_UP else "recoveries"
+
+
+def is_shown(operation: str, sort: str, error: str | None) -> bool:
+    """Whether an event gets a line above DEBUG. If it does not, it is counted for the summary."""
+    level = _SORTS[sort][0]
+    return level > DEBUG and logger.isEnabledFor(level) and _is_among_first(operation, sort, error)
+
+
+def log(event: Event, sort: str, *, shown: bool) -> None:
     if shown:
-        _write(level, event, sort, label)
-    if logger.isEnabledFor(DEBUG) and not (shown and error is None):
-        _write(DEBUG, event, sort, None if error is None else _describe(error))
+        _write(_SORTS[sort][0], event, sort, event.error_label)
+    if logger.isEnabledFor(DEBUG) and not (shown and event.error is None):
+        _write(DEBUG, event, sort, None if event.error is None else _describe(event.error))
 
 
 def log_callback_error(operation: str, callback: str, error: Exception) -> None:

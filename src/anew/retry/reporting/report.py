@@ -5,7 +5,7 @@ Each function gives what its caller must await to run the hooks, or `None` if th
 
 import inspect
 from collections.abc import Awaitable, Iterable
-from logging import INFO, WARNING
+from logging import DEBUG, INFO, WARNING
 from math import inf
 
 from anew.retry.gates.gate import SUCCESS
@@ -70,11 +70,14 @@ def _emit(
     run: RunState, kind: EventKind, error: Exception | None, wait: float, reason: Reason | None
 ) -> Awaitable[None] | None:
     label = None if error is None else logs.label(error, run.reading)
+    is_a_poll = run.plan.options.until is not None and run.heard is SUCCESS
+    sort = logs.sort_of(kind, reason, polling=is_a_poll and not (kind is EventKind.RECOVERED and run.earlier))
+    shown, hooks = logs.is_shown(run.name, sort, label), run.plan.options.hooks + events.process_hooks
+    if not (shown or hooks or logger.isEnabledFor(DEBUG)):  # In a burst, most events are only counted.
+        return None
     details = run.args, dict(run.kwargs), label, run.origin()
     event = Event(kind, run.name, run.attempts, error, wait, run.elapsed(), reason, *details)
-    answered_a_poll = run.plan.options.until is not None and run.heard is SUCCESS
-    logs.log(event, polling=answered_a_poll and not (kind is EventKind.RECOVERED and run.earlier))
-    hooks = run.plan.options.hooks + events.process_hooks
+    logs.log(event, sort, shown=shown)
     return _call_hooks(hooks, event, can_await=not run.plan.blocking) if hooks else None
 
 

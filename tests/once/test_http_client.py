@@ -209,7 +209,9 @@ async def test_a_redirect_from_before_the_handler_does_not_hide_an_attempt_in_do
 
 async def test_an_own_key_can_be_brought_again_through_a_redirect(web):
     await web.open(Till().app(), follow_redirects=True)
-    assert [(await web.post("/pay/", headers=MINE)).content for _ in range(2)] == [b"receipt 1"] * 2
+    for _ in range(2):
+        response = await QUICK.call(lambda: web.post("/pay/", headers=MINE, content=b"5 EUR"))
+        assert response.content == b"receipt 1"
 
 
 async def test_a_request_that_could_not_be_sent_has_its_own_error(web):

@@ -52,10 +52,7 @@ def is_transport_cancel(status: AioRpcError) -> bool:
 
 def is_error_page(status: AioRpcError) -> bool:
     """A stream can meet the end of a proxy's 502 page before its headers, and then loses the HTTP status."""
-    is_its_code = status.code() in (
-        StatusCode.UNKNOWN,
-        StatusCode.INTERNAL,
-    )  # The second, if a reset follows.
+    is_its_code = status.code() in (StatusCode.UNKNOWN, StatusCode.INTERNAL)  # INTERNAL if a reset follows.
     return is_its_code and _BODY_WITHOUT_STATUS in (status.details() or "")
 
 

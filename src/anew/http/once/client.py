@@ -110,10 +110,8 @@ class OnceHop(Hop):
         return response
 
     def _gist(self) -> int:
-        request = self._request
-        return hash(
-            (request.url, request.content if type(request.stream) is self._io.library.ByteStream else None)
-        )
+        stream = self._request.stream  # After a redirect, a request has no `content`.
+        return hash((self._request.url, *(stream if type(stream) is self._io.library.ByteStream else ())))
 
     async def _attempt(self, request: Any) -> Any:
         if not self._ledger.has_met or self._io.client.is_closed:  # httpx then raises its own error.

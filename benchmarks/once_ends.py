@@ -4,7 +4,6 @@ A handler's effect is a line in a file, or in a transaction a row, so it is coun
 """
 
 import asyncio
-import gc
 import itertools
 import json
 import logging
@@ -18,6 +17,7 @@ import httpx
 
 import anew.grpc
 import anew.http
+from benchmarks.leaks import in_use
 
 METHOD, PATH = "/shop.Billing/Charge", "/payments"
 HEARTBEAT = 0.25
@@ -82,8 +82,7 @@ async def serve_http(port, store, charge):
 
     @app.get("/blocks")
     async def blocks():
-        gc.collect()
-        return sys.getallocatedblocks()
+        return in_use()
 
     await uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_level="critical")).serve()
 

@@ -6,7 +6,6 @@ descriptors do creep up, as a bare one's do: httpcore loses a connection now and
 """
 
 import asyncio
-import gc
 import logging
 import random
 import sys
@@ -16,6 +15,7 @@ from contextlib import AsyncExitStack
 import httpx
 import psutil
 
+from benchmarks.leaks import in_use
 from benchmarks.once import ALL, POSTGRES, TRANSACTION, Cluster
 from benchmarks.timing import header
 
@@ -50,15 +50,15 @@ async def phase(store, seconds):
             is_good &= await cluster.judge(f"period {period + 1}", ALL)
             calls = len(cluster.results)
             await cluster.forget()
-            theirs = httpx.get(f"http://127.0.0.1:{server.port}/blocks", trust_env=False).json()
-            gc.collect()
-            samples.append((calls, sys.getallocatedblocks(), theirs))
-            for name, pid, blocks in ("client", None, samples[-1][1]), ("server", server.process.pid, theirs):
+            ours, theirs = (
+                in_use(),
+                httpx.get(f"http://127.0.0.1:{server.port}/blocks", trust_env=False).json(),
+            )
+            samples.append((calls, ours[1], theirs[1]))
+            for name, pid, (used, blocks) in ("client", None, ours), ("server", server.process.pid, theirs):
                 process = psutil.Process(pid)
-                size = process.memory_info().rss / 1e6
-                print(
-                    f"    {name}: {blocks:,} blocks, {process.num_fds()} descriptors, {size:.1f} MB resident"
-                )
+                sizes = f"{used / 1e6:.1f} MB from malloc, {process.memory_info().rss / 1e6:.1f} MB resident"
+                print(f"    {name}: {blocks:,} blocks, {process.num_fds()} descriptors, {sizes}")
     slack = sum(calls for calls, _, _ in samples[2:]) / 5
     return is_good and all(samples[-1][side] - samples[1][side] < slack for side in (1, 2))
 

@@ -37,7 +37,8 @@ def test_a_key_in_doubt_is_forgotten_after_the_servers_keep(monkeypatch):
     book.hear({"anew-once-store": "one", "anew-once-keep": "1000000"})
     book.file("a", ledger.Trace("one", doubts=1), is_open=True)
     for time[0], is_remembered in (1_100_000, True), (1_300_000, False):
-        assert book.trace_of("a").may_have_run is is_remembered
+        book.file("a random key", ledger.Trace("one", doubts=1), is_open=True)
+        assert ("a" in book._open) is book.trace_of("a").may_have_run is is_remembered
 
 
 @pytest.mark.parametrize("step", ["UNAVAILABLE", "UNAUTHENTICATED"])

@@ -59,11 +59,12 @@ class Ledger:
 
     def trace_of(self, key: str) -> Trace:
         with self._lock:
-            self._forget(clock.now() - self._keep * _MARGIN)
+            self._forget()
             return self._open[key][0] if key in self._open else self._settled.setdefault(key, Trace())
 
     def file(self, key: str, trace: Trace, *, is_open: bool) -> None:
         with self._lock:
+            self._forget()
             self._open.pop(key, None)
             self._settled.pop(key, None)
             if is_open:
@@ -71,7 +72,8 @@ class Ledger:
             else:
                 self._settled[key] = trace
 
-    def _forget(self, before: float) -> None:
+    def _forget(self) -> None:
+        before = clock.now() - self._keep * _MARGIN
         while self._open and next(iter(self._open.values()))[1] < before:
             self._open.popitem(last=False)
         while len(self._settled) > _SETTLED_KEYS:

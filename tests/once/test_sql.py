@@ -9,7 +9,6 @@ from uuid import uuid4
 import pytest
 
 from anew.grpc import SqlStore
-from anew.once import sql_batches, sql_table
 from tests.support.once import METHODS, STALE, TRY_LATER, UNKNOWN, execute, key, refused, store_id
 from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
@@ -57,8 +56,8 @@ async def test_an_outcome_is_in_the_table_before_its_reply(database, engines, ow
 async def test_expired_rows_go_in_small_batches_and_others_stay(
     database, engines, own_shop, table, monkeypatch
 ):
-    monkeypatch.setattr(sql_table, "_SWEEP", 3)
-    monkeypatch.setattr(sql_batches, "_SWEEP_EVERY", 0.01)
+    monkeypatch.setattr("anew.once.sql_table._SWEEP", 3)
+    monkeypatch.setattr("anew.once.sql_batches._SWEEP_EVERY", 0.01)
     store = SqlStore(engine := engines.make(database), table=table, heartbeat=0.05)
     brief, lasting = [await own_shop.bare(store=store, keep=keep) for keep in (0.2, 60)]
     await lasting.Get(Note(), metadata=key("stays"))

@@ -25,7 +25,7 @@ class RequestPlan(Plan):
     @property
     def name(self) -> str:
         method = self.request.method
-        return self.options.name or f"{method if method.isalpha() else 'HTTP'} {self._origin()}"
+        return self.options.name or f"{method if method.isalpha() else 'HTTP'} {origin_label(self.request)}"
 
     @property
     def infers_destinations(self) -> bool:
@@ -37,12 +37,13 @@ class RequestPlan(Plan):
         return Plan.place_of(self, args, kwargs)
 
     def shared_circuit(self) -> Hashable:
-        return self._origin()
+        return origin_label(self.request)
 
     def identity_of(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Identity:
         """An outer layer's next attempt makes the request anew, and perhaps the client too."""
         return Identity(RequestPlan, [self.request.method, self.request.url])
 
-    def _origin(self) -> str:
-        url = self.request.url
-        return origin_of(f"{url.scheme}://{url.netloc.decode()}") or "(no origin)"
+
+def origin_label(request: Any) -> str:
+    url = request.url
+    return origin_of(f"{url.scheme}://{url.netloc.decode()}") or "(no origin)"

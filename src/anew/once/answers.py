@@ -1,17 +1,25 @@
 """What an attempt asks of a server, and what it is told."""
 
 import time
+from math import inf
 from typing import NamedTuple
 
 from anew.errors.retryable import RetryableError
 from anew.once.keys import KEEP, STORE, TIME, VERDICT
 from anew.once.record import Code, Result, Verdict
+from anew.retry.safety.effects import is_attached
+from anew.retry.scope import Scope
 
 
 class NotAppliedError(RetryableError):
     """A once-only handler's promise that it has had no effect. Its key is freed, and the client retries."""
 
     __module__ = "anew.grpc"
+
+
+def frees_key(error: NotAppliedError, scope: Scope) -> bool:
+    """The promise does not hold if the handler, in `scope`, may have made a call with an effect."""
+    return not (scope.has_sent_once() or is_attached(error, -inf))
 
 
 class KeyedAttempt(NamedTuple):
@@ -44,6 +52,11 @@ def refusal(code: int, details: str) -> Answer:
     return Answer(Result(b"", Verdict.REFUSED, code, details))
 
 
+def greeting(store: str, keep: float | None = None) -> Answer:
+    """The answer to a first contact."""
+    return Answer(Result(b"", Verdict.REFUSED, Code.OK), store, keep=keep)
+
+
 def stale(store: str, details: str, keep: float | None = None) -> Answer:
     return Answer(Result(b"", Verdict.STALE, Code.UNAVAILABLE, details), store, keep=keep)
 
@@ -58,3 +71,4 @@ def in_doubt(details: str) -> Answer:
 
 
 ANOTHER_REQUEST = refusal(Code.INVALID_ARGUMENT, "this idempotency key was used for another request")
+TRY_AGAIN = refusal(Code.UNAVAILABLE, "temporarily unavailable")

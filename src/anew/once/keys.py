@@ -18,18 +18,20 @@ REQUEST_LIMIT = 4 * 1024 * 1024  # For a request stream or a body, which both en
 
 Caller = str | bytes | int | UUID
 
-is_random = re.compile(r"anew-[0-9a-f]{32}").fullmatch
+_RANDOM = "anew-"  # Before 32 hex digits, it marks a key that anew has made.
+
+is_random = re.compile(_RANDOM + "[0-9a-f]{32}").fullmatch
 _is_store_id = re.compile(r"\w{1,64}", re.ASCII).fullmatch
 _is_time = re.compile(r"[0-9]{1,18}").fullmatch
 
 
 def random_key() -> str:
-    return "anew-" + os.urandom(16).hex()
+    return _RANDOM + os.urandom(16).hex()
 
 
 def key_for(name: str, is_random: bool) -> str:
     """The key of a call that a handler makes further down. It is kept there as long as the handler's own."""
-    return "anew-" + name if is_random else name
+    return _RANDOM + name if is_random else name
 
 
 def is_key(value: object) -> bool:

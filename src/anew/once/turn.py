@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Coroutine
 from typing import Any, NamedTuple
 
 from anew.errors.sources import read_own
-from anew.once.answers import Answer, KeyedAttempt, in_doubt, refusal, unknown
+from anew.once.answers import TRY_AGAIN, Answer, KeyedAttempt, in_doubt, unknown
 from anew.once.record import EXACT, FAILED_CALL, Code, Result, Verdict, encode
 from anew.once.store import WON, RolledBackError, Store
 from anew.retry.reporting.logs import label, logger
@@ -103,7 +103,7 @@ class Turn:
                 cause, result = error.__cause__ or error, self.unknown("internal error")
                 if read_own(cause).transient:
                     logger.warning("a once-only handler's transaction did not commit: %s", label(cause))
-                    result = result if has_sent else _TRY_AGAIN
+                    result = result if has_sent else TRY_AGAIN.result
                 else:
                     logger.error("a once-only handler's transaction did not commit", exc_info=cause)
             except Exception as error:
@@ -116,7 +116,7 @@ class Turn:
             is_kept = await self._keep_alone(result)
             return Answer(result if is_kept else self.unknown(result.details), self._store, bug)
         if bug is not None and read_own(bug).transient:
-            result = _TRY_AGAIN
+            result = TRY_AGAIN.result
         # An earlier attempt of this call may yet arrive, and must not succeed once the caller has its error.
         if result.code != Code.UNAVAILABLE and self.attempt.store is not None:
             result = result._replace(verdict=Verdict.DONE)
@@ -145,5 +145,4 @@ async def settle(store: Store, name: str, claim: bytes, record: bytes | None, se
 
 
 _TOO_LARGE = "the handler has run, and its response was too large to keep"
-_TRY_AGAIN = refusal(Code.UNAVAILABLE, "temporarily unavailable").result
 _UNCONFIRMED = in_doubt("the database did not confirm the commit; send the call again with its key")

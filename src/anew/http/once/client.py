@@ -10,11 +10,11 @@ from anew.errors.reading import Reading
 from anew.errors.sources import read_own
 from anew.http.hop import SDK_RETRY_HEADER, Hop
 from anew.http.io import FirstTry
+from anew.http.plan import origin_label
 from anew.once.call import KeyedCall, Next
 from anew.once.keys import KEY, NO_STORE, STORE, TIME, VERDICT
 from anew.once.ledger import Ledger
 from anew.once.record import Verdict
-from anew.retry.gates.destination import origin_of
 from anew.retry.reporting.events import Reason
 from anew.retry.reporting.logs import log_unknown_outcome
 from anew.retry.safety import effects
@@ -68,7 +68,7 @@ class Ledgers:
         if (ledger := self._ledgers.get(place := (request.method, url.scheme, url.netloc, entry))) is None:
             if len(self._ledgers) >= _MOST_LEDGERS:
                 self._ledgers.pop(next(iter(self._ledgers)), None)
-            name = f"{request.method} {origin_of(f'{url.scheme}://{url.netloc.decode()}')}{entry}"
+            name = f"{request.method} {origin_label(request)}{entry}"
             ledger = self._ledgers.setdefault(place, Ledger(name))
         return ledger
 

@@ -10,13 +10,11 @@ from anew.http.once.intake import Intake, TooLargeError
 from anew.http.once.visit import AnsweredError, Visit
 from anew.http.once.wire import App, Message, Receive, Send
 from anew.once import keys
-from anew.once.answers import NotAppliedError, refusal
+from anew.once.answers import TRY_AGAIN, NotAppliedError, frees_key
 from anew.once.keeper import Keeper, attempt_of
-from anew.once.record import Code
 from anew.once.store import holder
 from anew.once.turn import Turn
 from anew.retry.reporting.logs import label, log_limit, logger
-from anew.retry.safety.effects import is_attached
 from anew.retry.scope import Scope
 from anew.retry.timing import clock
 from anew.retry.timing.runtime import Task
@@ -224,8 +222,8 @@ class Exchange(Visit):
         self._turn, has_sent = None, self._scope.has_sent_once()
         if self._timer is not None:
             self._timer.cancel()
-        if isinstance(error, NotAppliedError) and not (has_sent or is_attached(error, -inf)):
-            answer = await turn.finish(refusal(Code.UNAVAILABLE, "temporarily unavailable").result)
+        if isinstance(error, NotAppliedError) and frees_key(error, self._scope):
+            answer = await turn.finish(TRY_AGAIN.result)
             await self._deliver(wire.problem(answer, delay=error.retry_after))
             return None
         how = f"ended with {label(error)}" if error else "ended without a whole response"

@@ -53,10 +53,11 @@ class Intake:
     async def body(self) -> bytes | None:
         """All of it, or `None` if the client has gone. From here on, the app does not hear of that."""
         self._is_holding = True
-        while not (self._is_whole or self._is_cut or self._size > REQUEST_LIMIT):
+        if not (self._is_whole or self._is_cut):
             length = header(self._request["headers"], b"content-length")
             if length.isdigit() and (len(length) > 18 or int(length) > REQUEST_LIMIT):
                 raise TooLargeError
+        while not (self._is_whole or self._is_cut or self._size > REQUEST_LIMIT):
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 self._is_cut = True

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, MutableMapping
 from hashlib import sha256
 from http import HTTPStatus
+from math import ceil
 from typing import Any
 
 from anew.once.answers import Answer, refusal
@@ -36,8 +37,8 @@ def key_in(value: str) -> str:
     """The IETF draft quotes a key, and Stripe does not. Empty, if the quotes do not hold one string."""
     if not value.startswith('"'):
         return value
-    match = _QUOTED.fullmatch(value[:1024])
-    return re.sub(r"\\(.)", r"\1", match[1]) if match and len(value) <= 1024 else ""
+    match = _QUOTED.fullmatch(value) if len(value) <= 1024 else None
+    return re.sub(r"\\(.)", r"\1", match[1]) if match else ""
 
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
@@ -137,7 +138,7 @@ def problem(answer: Answer, status: int | None = None, delay: float | None = Non
     body = json.dumps({"title": title, "status": status, "detail": answer.result.details}).encode()
     headers = [(b"content-type", b"application/problem+json"), (b"content-length", b"%d" % len(body))]
     if delay and status == 503:
-        headers.append((b"retry-after", b"%d" % -(-min(delay, 2**31) // 1)))
+        headers.append((b"retry-after", b"%d" % ceil(min(delay, 2**31))))
     return [with_fields(answer, status, headers), {"type": "http.response.body", "body": body}]
 
 
